@@ -1,0 +1,1 @@
+"""Weights as recipes, with the one reader and the one writer."""

@@ -1,0 +1,150 @@
+"""The one writer: moves recipes' bytes to their places in files, in chunks, on several threads.
+
+Every chunk has a fixed place, so the bytes depend on neither the number of threads nor the chunk size.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from olive_ext.units import MIB
+from olive_ext.weights.joint import Joint, Output
+from olive_ext.weights.recipe import PIECE, Recipe, bands
+
+_PLAIN_CHUNK = 2 * PIECE
+_MIN_STRIDED_ROWS = 1024
+_THREAD_OVERHEAD = 3 * MIB
+_POLL_SECONDS = 0.1
+
+
+class Place(NamedTuple):
+    file: str
+    offset: int
+
+
+@dataclass(frozen=True)
+class Effort:
+    threads: int
+    band_bytes: int = 96 * MIB
+    """How much of a transposed matrix one thread holds. A matrix that fits is read in a single sweep."""
+
+
+class _Chunk(NamedTuple):
+    task: Recipe | Joint
+    rows: range
+    columns: range
+
+
+def _tasks(recipes: Iterable[Recipe]) -> list[Recipe | Joint]:
+    return list(dict.fromkeys(r.joint if isinstance(r, Output) else r for r in recipes if r.size))
+
+
+def _matrix(task: Recipe | Joint) -> Recipe:
+    return task.source if isinstance(task, Joint) else task
+
+
+def _chunk_shape(task: Recipe | Joint, effort: Effort) -> tuple[int, int]:
+    matrix = _matrix(task)
+    elements = effort.band_bytes // matrix.dtype.itemsize if matrix.strided else _PLAIN_CHUNK
+    rows = max(1, elements // matrix.width)
+    if isinstance(task, Joint):
+        columns = matrix.width
+    else:
+        rows = min(matrix.height, max(rows, _MIN_STRIDED_ROWS if matrix.strided else 1))
+        columns = min(matrix.width, max(1, elements // rows))
+    count = -(-matrix.height // rows)
+    return -(-matrix.height // count), columns
+
+
+def _chunks(tasks: list[Recipe | Joint], effort: Effort) -> Iterator[_Chunk]:
+    for task in tasks:
+        matrix = _matrix(task)
+        height, width = _chunk_shape(task, effort)
+        for rows in bands(range(matrix.height), height):
+            for columns in bands(range(matrix.width), width):
+                yield _Chunk(task, rows, columns)
+
+
+def working_bytes(recipes: Iterable[Recipe], effort: Effort) -> int:
+    """The most memory that `write` can hold: every thread on one of the largest chunks."""
+    needs: list[int] = []
+    for task in _tasks(recipes):
+        rows, columns = _chunk_shape(task, effort)
+        need = task.working_bytes(rows) if isinstance(task, Joint) else task.working_bytes(rows, columns)
+        needs += [need + _THREAD_OVERHEAD] * min(effort.threads, -(-_matrix(task).size // (rows * columns)))
+    return sum(sorted(needs)[-effort.threads :])
+
+
+def _results(chunk: _Chunk) -> Iterator[tuple[Recipe, int, np.ndarray]]:
+    """Each run of bytes in a chunk: its tensor, its offset in that tensor, and its values."""
+    task, rows, columns = chunk
+    if isinstance(task, Joint):
+        for output, values in zip(task.outputs, task.compute(rows), strict=True):
+            row_bytes = output.nbytes // output.shape[0]
+            _expect(output, values, len(rows) * row_bytes)
+            yield output, rows.start * row_bytes, values
+        return
+    values = task.read(rows, columns)
+    _expect(task, values, len(rows) * len(columns) * task.dtype.itemsize)
+    runs = [(rows.start, values)] if len(columns) == task.width else zip(rows, values, strict=True)
+    for row, run in runs:
+        yield task, (row * task.width + columns.start) * task.dtype.itemsize, run
+
+
+def _expect(recipe: Recipe, values: np.ndarray, nbytes: int) -> None:
+    if values.dtype != recipe.dtype or values.nbytes != nbytes:
+        raise AssertionError(f"{recipe.label} gave {values.nbytes} bytes of {values.dtype}, not {nbytes}")
+
+
+def write(folder: Path, places: Mapping[Recipe, Place], effort: Effort, advance: Callable[[int], None]) -> None:
+    """Write each recipe at its place in files that exist under `folder`. `advance` is told of the bytes done."""
+    chunks = _chunks(_tasks(places), effort)
+    turn, stop = threading.Lock(), threading.Event()
+
+    def work() -> None:
+        with ExitStack() as stack:
+            name = None
+            file: BinaryIO
+            while not stop.is_set():
+                with turn:
+                    chunk = next(chunks, None)
+                if chunk is None:
+                    return
+                done = 0
+                for recipe, offset, values in _results(chunk):
+                    if place := places.get(recipe):
+                        if place.file != name:
+                            stack.close()
+                            name, file = place.file, stack.enter_context((folder / place.file).open("r+b"))
+                        file.seek(place.offset + offset)
+                        done += file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+                del values  # or it would stay beside the next chunk
+                with turn:
+                    advance(done)
+
+    def flush_behind(name: str) -> None:
+        """Lets the disk work while the processor does, so that little is left for the final flush."""
+        with (folder / name).open("r+b") as file:
+            while not stop.wait(_POLL_SECONDS):
+                os.fsync(file.fileno())
+
+    names = {place.file for place in places.values()}
+    with ThreadPoolExecutor(effort.threads + 1) as pool:
+        try:
+            flushers = [pool.submit(flush_behind, *names)] if len(names) == 1 else []
+            pending = {pool.submit(work) for _ in range(effort.threads)}
+            while pending:  # in short waits, because Windows cannot interrupt a long one
+                finished, pending = wait(pending, _POLL_SECONDS, FIRST_EXCEPTION)
+                for future in finished:
+                    future.result()
+        finally:
+            stop.set()
+    for flusher in flushers:
+        flusher.result()

@@ -1,0 +1,28 @@
+"""Adds the start-up hook to wheels and editable installs; pyproject.toml holds everything else."""
+
+from pathlib import Path
+
+from setuptools import setup
+from setuptools.command.build_py import build_py
+from setuptools.command.editable_wheel import editable_wheel
+
+
+def write_hook(folder):
+    # Python runs .pth files in name order, so this follows the `__editable__` one that makes the package importable.
+    Path(folder, "olive_ext.pth").write_text("import olive_ext.host.hook; olive_ext.host.hook.install()\n")
+
+
+class BuildWithHook(build_py):
+    def run(self):
+        super().run()
+        if not self.editable_mode:
+            write_hook(self.build_lib)
+
+
+class EditableWithHook(editable_wheel):
+    def _install_namespaces(self, installation_dir, pth_prefix):
+        super()._install_namespaces(installation_dir, pth_prefix)
+        write_hook(installation_dir)
+
+
+setup(cmdclass={"build_py": BuildWithHook, "editable_wheel": EditableWithHook})
