@@ -1,0 +1,1 @@
+"""Checkpoints on disk or on the Hub, read into a decoder description and recipes."""

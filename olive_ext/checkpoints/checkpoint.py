@@ -1,0 +1,93 @@
+"""A checkpoint in any supported source format, as one config and one set of float recipes."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from olive_ext.checkpoints import meta, quantized, shards
+from olive_ext.checkpoints.families import FAMILIES
+from olive_ext.checkpoints.lora import with_adapter
+from olive_ext.checkpoints.repository import Repository
+from olive_ext.description import EMBEDDING, HEAD
+from olive_ext.errors import OliveExtError
+from olive_ext.weights.compare import Comparer
+from olive_ext.weights.recipe import Recipe
+
+_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_TEXT = re.compile(r"^(language_model\.model|model\.language_model)\.")
+
+
+@dataclass
+class Checkpoint:
+    repository: Repository
+    adapter: Repository | None
+    config: dict[str, Any]
+    tensors: dict[str, Recipe]
+    notes: list[str]
+    task: str | None
+
+    @property
+    def has_builder(self) -> bool:
+        classes = self.config.get("architectures") or ["ForCausalLM"]
+        generates = self.task.startswith("text-generation") if self.task else str(classes[0]).endswith("ForCausalLM")
+        return generates and self.config["model_type"] in FAMILIES
+
+
+def _text_only(config: dict[str, Any], tensors: dict[str, Recipe]) -> tuple[dict[str, Any], dict[str, Recipe]]:
+    """The decoder of a multimodal Gemma 3."""
+    outer = {key: config[key] for key in ("bos_token_id", "eos_token_id", "tie_word_embeddings") if key in config}
+    text = {**config.get("text_config", {}), **outer, "model_type": "gemma3_text"}
+    return text | {"architectures": ["Gemma3ForCausalLM"]}, {
+        _TEXT.sub("model.", name).removeprefix("language_model."): recipe
+        for name, recipe in tensors.items()
+        if not _VISION.match(name)
+    }
+
+
+def _tie(config: dict[str, Any], tensors: dict[str, Recipe], comparer: Comparer) -> None:
+    """Give a tied embedding and head one recipe, whichever of them was saved. As in transformers, two that were
+    both saved and differ stay apart."""
+    if not config.get("tie_word_embeddings", FAMILIES[config["model_type"]].defaults.get("tie_word_embeddings")):
+        return
+    saved = [tensors[name] for name in (EMBEDDING, HEAD) if name in tensors]
+    if saved and comparer.same(saved[0], saved[-1]):
+        tensors[EMBEDDING] = tensors[HEAD] = saved[0]
+
+
+def read_checkpoint(
+    repository: Repository, comparer: Comparer, adapter: Repository | None = None, task: str | None = None
+) -> Checkpoint:
+    """Reads configs and tensor headers, and no weights but those that `comparer` asks for."""
+    notes = []
+    if meta.is_meta(repository) and not shards.has_weights(repository):
+        config, tensors = meta.read_meta(repository)
+    elif "config.json" in repository.names:
+        config = repository.json("config.json")
+        if not isinstance(config.get("model_type"), str):
+            raise OliveExtError(f"config.json in {repository.name} has no 'model_type'.")
+        settings = quantized.quantization_of(repository, config)
+        if settings:
+            quantized.check_supported(settings)
+        tensors = shards.read_tensors(repository)
+        if settings:
+            tensors = quantized.with_plain_weights(tensors, settings)
+        config = {key: config[key] for key in config if key not in ("quantization_config", "compression_config")}
+    elif "adapter_config.json" in repository.names:
+        raise OliveExtError(f"{repository.name} is an adapter. Give its base model with -m, and the adapter with -a.")
+    else:
+        raise OliveExtError(f"{repository.name} has no config.json or params.json, so it is not a checkpoint.")
+    if config["model_type"] == "gemma3":
+        config, tensors = _text_only(config, tensors)
+        notes.append("Only the text decoder is converted; the vision tower is left out.")
+
+    checkpoint = Checkpoint(repository, adapter, config, tensors, notes, task)
+    if checkpoint.has_builder:
+        _tie(config, tensors, comparer)
+    if adapter:
+        checkpoint.tensors = with_adapter(tensors, adapter)
+        notes.append(f"The adapter {adapter.name} is merged in.")
+        if checkpoint.has_builder and EMBEDDING in tensors and HEAD in tensors:
+            if checkpoint.tensors[EMBEDDING].shape != tensors[EMBEDDING].shape:  # it was trained with added tokens
+                config["vocab_size"] = checkpoint.tensors[EMBEDDING].height
+            _tie(config, checkpoint.tensors, comparer)
+    return checkpoint

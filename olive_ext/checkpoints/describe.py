@@ -1,0 +1,152 @@
+"""From a checkpoint's config to a decoder description, and from its tensors to the weights that the graph needs."""
+
+import functools
+from collections.abc import Collection, Mapping
+from typing import Any, Literal
+
+from pydantic import PositiveFloat, PositiveInt
+
+from olive_ext.checkpoints.config import Config
+from olive_ext.checkpoints.families import ATTENTION, FAMILIES, MLP, Family
+from olive_ext.checkpoints.rope import read_rope
+from olive_ext.description import Activation, Decoder, Layer, Rope
+from olive_ext.errors import OliveExtError, some
+from olive_ext.quant.prequantized import group_coded
+from olive_ext.weights.layout import row_range
+from olive_ext.weights.recipe import Recipe
+
+MAX_LAYERS = 1024
+MAX_CONTEXT = 1 << 24
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "relu": "relu",
+}
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+
+def _layers(config: Config, family: Family, head_size: int, ignored: Collection[str]) -> tuple[tuple[Layer, ...], int]:
+    count = config.need("num_hidden_layers", PositiveInt)
+    if count > MAX_LAYERS:
+        raise config.wrong(f"has {count} layers; the limit is {MAX_LAYERS}")
+    kinds = config.get("layer_types", list[Literal["full_attention", "sliding_attention"]])
+    if kinds is not None and len(kinds) != count:
+        raise config.wrong(f"has {len(kinds)} entries in 'layer_types' for {count} layers")
+    window = config.get("sliding_window", int) if family.slides else None
+    if family.slides and not config.get("use_sliding_window", bool, True):
+        window = None
+    if kinds and "sliding_attention" in kinds and not family.slides:
+        raise config.wrong("has sliding layers in 'layer_types', which this family does not support")
+    newer, older = (config.get(key, dict[str, Any]) for key in ("rope_parameters", "rope_scaling"))
+    parameters, theta = older or newer or {}, config.need("rope_theta", PositiveFloat)
+    two_bases = "rope_local_base_freq" in family.defaults
+    local_theta = config.need("rope_local_base_freq", PositiveFloat) if two_bases else theta
+
+    @functools.cache
+    def rope_for(kind: str) -> tuple[Rope, int]:
+        local = two_bases and kind == "sliding_attention"
+        own = parameters.get(kind, {} if local else parameters)
+        return read_rope(config, own, local_theta if local else theta, head_size, family.aliases, ignored)
+
+    if kinds is None:
+        sliding = [bool(window and family.slides and family.slides(config, i)) for i in range(count)]
+        kinds = ["sliding_attention" if slides else "full_attention" for slides in sliding]
+    context = max(rope_for(kind)[1] for kind in kinds)
+    if context > MAX_CONTEXT:
+        raise config.wrong(f"has a context of {context} tokens; the limit is {MAX_CONTEXT}")
+    window = window if window and 0 < window < context else None
+    return tuple(
+        Layer(rope_for(kind)[0] if family.rotates(config, i) else None, window if kind == "sliding_attention" else None)
+        for i, kind in enumerate(kinds)
+    ), context
+
+
+def describe(values: Mapping[str, Any], name: str, ignored: Collection[str] = ()) -> Decoder:
+    """The decoder that the config `values`, of a type in FAMILIES, describe."""
+    family = FAMILIES[values["model_type"]]
+    config = Config(values, family.defaults, name)
+    hidden, heads = config.need("hidden_size", PositiveInt), config.need("num_attention_heads", PositiveInt)
+    kv_heads = config.get("num_key_value_heads", PositiveInt, heads)
+    if heads % kv_heads:
+        raise config.wrong(f"has {heads} attention heads, which {kv_heads} 'num_key_value_heads' do not divide")
+    head_size = config.get("head_dim", PositiveInt, hidden // heads)
+    activation = config.need(family.activation_key, str)
+    activation = family.aliases.get(activation, activation)
+    if activation not in _ACTIVATIONS:
+        raise config.wrong(f"has '{activation}' for '{family.activation_key}'; use one of {', '.join(_ACTIVATIONS)}")
+    layers, context = _layers(config, family, head_size, ignored)
+    biased = set(family.always_biased)
+    for key, projections in (("attention_bias", ATTENTION), ("mlp_bias", MLP)):
+        if config.get(key, bool) and not family.always_biased:
+            biased.update(projections)
+    traits: dict[str, Any] = {"attention_scale": head_size**-0.5, **family.traits(config)}
+    decoder = Decoder(
+        genai_type=family.genai_type,
+        vocab=config.need("vocab_size", PositiveInt),
+        hidden=hidden,
+        intermediate=config.need("intermediate_size", PositiveInt),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        context=context,
+        layers=layers,
+        epsilon=config.need("rms_norm_eps", PositiveFloat),
+        activation=_ACTIVATIONS[activation],
+        biased=frozenset(biased),
+        **traits,
+    )
+    config.refuse_unread({*ignored, *family.inert, "tie_word_embeddings"})
+    return decoder
+
+
+def check_tensor(name: str, recipe: Recipe, shape: tuple[int, ...]) -> None:
+    if recipe.shape != shape:
+        raise OliveExtError(
+            f"Tensor '{name}' has the shape {list(recipe.shape)}, but the config calls for {list(shape)}. "
+            "Use the config that came with the weights."
+        )
+
+
+def refuse_mismatch(missing: list[str], extra: list[str], where: str) -> None:
+    if missing:
+        raise OliveExtError(
+            f"{where} lacks {some(map(repr, missing))}, which its config calls for. Download the checkpoint again."
+        )
+    if extra:
+        raise OliveExtError(
+            f"{where} holds {some(map(repr, extra))}, which the conversion does not understand and will not drop. "
+            "Check that the config belongs to these weights."
+        )
+
+
+def bind(decoder: Decoder, model_type: str, tensors: Mapping[str, Recipe], where: str) -> dict[str, Recipe]:
+    """Exactly the tensors of `decoder.weight_shapes()`. One that is missing, misshapen or left over is refused."""
+    found = {name: recipe for name, recipe in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
+    sizes = decoder.projections()
+    for fused, parts in FAMILIES[model_type].fused.items():
+        for prefix in (f"model.layers.{index}" for index in range(len(decoder.layers))):
+            name = f"{prefix}.{fused}.weight"
+            if name not in found:
+                refuse_mismatch([name], [], where)
+            whole, start = found.pop(name), 0
+            check_tensor(name, whole, (sum(sizes[part][0] for part in parts), decoder.hidden))
+            for part in parts:
+                found[f"{prefix}.{part}.weight"] = row_range(whole, start, start := start + sizes[part][0])
+    shapes = decoder.weight_shapes()
+    for name in found:
+        # AutoGPTQ gives every module a bias, of zeros where the model has none. Adding it is right either way.
+        weight = found.get(name.removesuffix("bias") + "weight") if name.endswith("_proj.bias") else None
+        if name not in shapes and weight is not None and group_coded(weight):
+            shapes[name] = weight.shape[:1]
+    refuse_mismatch([name for name in shapes if name not in found], [n for n in found if n not in shapes], where)
+    for name, shape in shapes.items():
+        check_tensor(name, found[name], shape)
+        if found[name].dtype.name not in _FLOATS:
+            raise OliveExtError(
+                f"Tensor '{name}' has the type {found[name].dtype}, and no supported quantization_config explains it."
+            )
+    return found

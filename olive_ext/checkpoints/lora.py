@@ -1,0 +1,90 @@
+"""PEFT's LoRA adapters, merged into the base model's recipes."""
+
+import math
+import re
+from typing import Any
+
+from olive_ext.checkpoints.repository import Repository
+from olive_ext.checkpoints.safetensors import read_safetensors
+from olive_ext.checkpoints.torch_archive import read_torch_archive
+from olive_ext.errors import OliveExtError, some
+from olive_ext.weights.layout import transposed
+from olive_ext.weights.low_rank import LowRankSum
+from olive_ext.weights.recipe import Recipe
+
+# Settings that are honoured here, that the adapter's tensors already show, or that matter only in training.
+_UNDERSTOOD = {
+    *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"),
+    *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora", "fan_in_fan_out", "bias"),
+    *("target_modules", "exclude_modules", "modules_to_save", "layers_to_transform", "layers_pattern"),
+    *("inference_mode", "lora_dropout", "init_lora_weights", "eva_config", "runtime_config", "megatron_core"),
+    "qalora_group_size",
+}
+_FORMATS = {"adapter_model.safetensors": read_safetensors, "adapter_model.bin": read_torch_archive}
+_PART = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
+
+
+def _settings(adapter: Repository) -> dict[str, Any]:
+    if "adapter_config.json" not in adapter.names:
+        raise OliveExtError(f"{adapter.name} has no adapter_config.json, so it is not a PEFT adapter.")
+    settings = adapter.json("adapter_config.json")
+    refused = sorted(key for key, value in settings.items() if value and key not in _UNDERSTOOD)
+    if settings.get("peft_type") != "LORA":
+        refused = [f"peft_type {settings.get('peft_type')}"]
+    # The other initializations, such as PiSSA, train against a base model that they have changed.
+    if settings.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal"):
+        refused.append(f"init_lora_weights {settings['init_lora_weights']}")
+    if refused:
+        raise OliveExtError(
+            f"The adapter in {adapter.name} uses {some(refused)}, which is not supported. "
+            "Merge it with PEFT's merge_and_unload, and convert the result."
+        )
+    return settings
+
+
+def _merged(module: str, base: Recipe, parts: dict[str, Recipe], settings: dict[str, Any]) -> Recipe:
+    embedding = "embedding_A" in parts
+    down, up = (parts.get(f"embedding_{side}" if embedding else side) for side in "AB")
+    flipped = embedding or bool(settings.get("fan_in_fan_out"))
+    outputs, inputs = base.shape[::-1] if flipped else base.shape
+    if down is None or up is None or (up.shape, down.width) != ((outputs, down.height), inputs):
+        raise OliveExtError(f"The adapter's tensors for '{module}' do not fit this model. Use its own base model.")
+    patterns = (settings.get("alpha_pattern") or {}).items()
+    alpha = next((value for key, value in patterns if re.fullmatch(rf"(.*\.)?({key})", module)), None)
+    alpha = settings.get("lora_alpha", 8) if alpha is None else alpha
+    scale = alpha / (math.sqrt(down.height) if settings.get("use_rslora") else down.height)
+    lengths = parts.get("magnitude_vector")
+    if bool(settings.get("use_dora")) != (lengths is not None) or (lengths and lengths.shape != (outputs,)):
+        raise OliveExtError(f"The adapter's DoRA magnitudes for '{module}' contradict adapter_config.json.")
+    if not flipped:
+        return LowRankSum(base, up, down, scale, lengths)
+    if lengths is None:
+        return LowRankSum(base, transposed(down), transposed(up), scale)
+    return transposed(LowRankSum(transposed(base), up, down, scale, lengths))
+
+
+def with_adapter(tensors: dict[str, Recipe], adapter: Repository) -> dict[str, Recipe]:
+    settings = _settings(adapter)
+    name = next((name for name in _FORMATS if name in adapter.names), None)
+    if name is None:
+        raise OliveExtError(f"{adapter.name} has no adapter_model.safetensors.")
+    result = dict(tensors)
+    updates: dict[str, dict[str, Recipe]] = {}
+
+    def own_name(tensor: str) -> str:
+        # A checkpoint may have been saved without the outermost module, and multimodal ones nest the decoder.
+        for spelling in (tensor, tensor.partition(".")[2], re.sub(r"^.*language_model\.(model\.)?", "model.", tensor)):
+            if spelling in tensors:
+                return spelling
+        raise OliveExtError(f"The adapter changes '{tensor}', which this model lacks. Use its own base model.")
+
+    for key, recipe in _FORMATS[name](adapter.file(name)).items():
+        key = key.removeprefix("base_model.model.")
+        if part := _PART.fullmatch(key):
+            updates.setdefault(part[1], {})[part[2]] = recipe
+        else:  # modules_to_save, trained biases, and embeddings saved whole
+            result[own_name(key.replace(".base_layer.", "."))] = recipe
+    for module, parts in updates.items():
+        weight = own_name(f"{module}.weight")
+        result[weight] = _merged(module, result[weight], parts, settings)
+    return result

@@ -1,0 +1,1 @@
+"""Building and rewriting graphs without reading their weights."""

@@ -1,0 +1,164 @@
+"""Builds a decoder's float32 graph, in standard operators, from its description."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import Value
+
+from olive_ext import __version__
+from olive_ext.description import EMBEDDING, HEAD, Decoder, Layer
+from olive_ext.graph.blocks import Attention, GeluTanh, LastToken, Norm, Rotary, soft_cap
+from olive_ext.graph.emit import HEADROOM, WIDE, Emitter
+from olive_ext.graph.rope import rotary_operands
+from olive_ext.weights.layout import transposed
+from olive_ext.weights.recipe import Recipe
+from olive_ext.weights.values import Affine, Finite, cast
+
+OPSET, IR_VERSION = 21, 10
+POSITIONS = "position_ids"
+_ATTENTION_HEADROOM, _MLP_HEADROOM = 16, 64
+
+
+def _declare(value: Value, name: str, dtype: ir.DataType, shape: list[str | int]) -> Value:
+    value.name, value.type, value.shape = name, ir.TensorType(dtype), ir.Shape(shape)
+    return value
+
+
+class _Builder:
+    def __init__(self, decoder: Decoder, weights: Mapping[str, Recipe], opset: int, has_past: bool) -> None:
+        self.decoder, self.weights, self.has_past = decoder, weights, has_past
+        self.graph = ir.Graph([], [], nodes=[], opset_imports={"": opset}, name="decoder")
+        self.e = Emitter(self.graph)
+        self.tokens = self.input("input_ids", ir.DataType.INT64, ["batch_size", "sequence_length"])
+        self.mask = self.input("attention_mask", ir.DataType.INT64, ["batch_size", "total_sequence_length"])
+        self.positions = self.input(POSITIONS, ir.DataType.INT64, ["batch_size", "sequence_length"])
+
+    def input(self, name: str, dtype: ir.DataType, shape: list[str | int]) -> Value:
+        self.graph.inputs.append(_declare(Value(), name, dtype, shape))
+        return self.graph.inputs[-1]
+
+    def enter(self, module: str) -> Emitter:
+        """Nodes are named after their module, as torch's exporter names them."""
+        self.e.scope = "/" + module.replace(".", "/").replace("layers/", "layers.")
+        return self.e
+
+    def recipe(self, name: str) -> Recipe:
+        return cast(Finite(self.weights[name]), np.float32)
+
+    def scaled(self, x: Value, factor: float) -> Value:
+        return x if factor == 1 else self.e("Mul", x, factor)
+
+    def linear(self, module: str, x: Value, headroom: int | None = None) -> Value:
+        e, bias = self.enter(module), f"{module}.bias"
+        y = e("MatMul", x, e.weight(f"{module}.weight", transposed(self.recipe(f"{module}.weight"))))
+        product = y.producer()
+        if bias in self.weights:
+            y = e("Add", y, e.weight(bias, self.recipe(bias)))
+        if headroom and product is not None and (last := y.producer()) is not None:
+            product.metadata_props[HEADROOM] = str(headroom)
+            if last is not product:
+                last.metadata_props[WIDE] = "1"
+        return y
+
+    def norm(self, module: str, x: Value) -> Value:
+        e, weight = self.enter(module), self.recipe(f"{module}.weight")
+        if self.decoder.norm_offset:
+            weight = Affine(weight, shift=self.decoder.norm_offset)
+        with e.marked(WIDE):
+            return Norm(weight.width, self.decoder.epsilon)(e, x, e.weight(f"{module}.weight", weight))[0]
+
+    def project_heads(self, module: str, x: Value, heads: int, layer: Layer) -> Value:
+        decoder, e = self.decoder, self.e
+        x = self.linear(f"{module}_proj", x)
+        if decoder.head_norms:
+            x = self.norm(f"{module}_norm", e("Reshape", x, [0, -1, decoder.head_size]))
+            x = e("Reshape", x, [0, -1, heads * decoder.head_size])
+        if layer.rope is None:
+            return x
+        operands = e.shared(
+            layer.rope, partial(rotary_operands, e, layer.rope, decoder.context, self.positions, self.mask)
+        )
+        rotary = Rotary(heads, decoder.head_size, 2 * len(layer.rope.frequencies))
+        return rotary(self.enter(f"{module}_rotary"), x, *operands)[0]
+
+    def attention(self, index: int, x: Value) -> Value:
+        decoder, layer, module = self.decoder, self.decoder.layers[index], f"model.layers.{index}.self_attn"
+        query = self.project_heads(f"{module}.q", x, decoder.heads, layer)
+        key = self.project_heads(f"{module}.k", x, decoder.kv_heads, layer)
+        value = self.linear(f"{module}.v_proj", x)
+
+        def cache_shape(places: str) -> list[str | int]:
+            return ["batch_size", decoder.kv_heads, places, decoder.head_size]
+
+        past = [
+            self.input(f"past_key_values.{index}.{part}", ir.DataType.FLOAT, cache_shape("past_sequence_length"))
+            if self.has_past
+            else None
+            for part in ("key", "value")
+        ]
+        sizes = decoder.heads, decoder.kv_heads, decoder.head_size
+        block = Attention(*sizes, decoder.attention_scale, decoder.attention_cap, layer.window, self.has_past)
+        mixed, *present = block(self.enter(module), query, key, value, self.tokens, self.mask, *past)
+        for part, cache in zip(("key", "value"), present, strict=True):
+            shape = cache_shape("present_sequence_length")
+            self.graph.outputs.append(_declare(cache, f"present.{index}.{part}", ir.DataType.FLOAT, shape))
+        return self.linear(f"{module}.o_proj", mixed, _ATTENTION_HEADROOM)
+
+    def mlp(self, module: str, x: Value) -> Value:
+        gate, up = self.linear(f"{module}.gate_proj", x), self.linear(f"{module}.up_proj", x)
+        e = self.enter(module)
+        match self.decoder.activation:
+            case "silu":
+                gate = e("Mul", gate, e("Sigmoid", gate))
+            case "gelu":
+                gate = e("Mul", gate, e("Add", e("Mul", e("Erf", e("Mul", gate, math.sqrt(0.5))), 0.5), 0.5))
+            case "gelu_tanh":
+                (gate,) = GeluTanh()(e, gate)
+            case "relu":
+                gate = e("Relu", gate)
+        return self.linear(f"{module}.down_proj", e("Mul", gate, up), _MLP_HEADROOM)
+
+    def add(self, module: str, stream: Value, update: Value) -> Value:
+        with self.enter(module).marked(WIDE):
+            return self.e("Add", stream, self.scaled(update, self.decoder.residual_scale))
+
+    def layer(self, index: int, stream: Value) -> Value:
+        module, sandwich = f"model.layers.{index}", self.decoder.output_norms
+        update = self.attention(index, self.norm(f"{module}.input_layernorm", stream))
+        if sandwich:
+            update = self.norm(f"{module}.post_attention_layernorm", update)
+        stream = self.add(module, stream, update)
+        x = self.norm(f"{module}.{'pre_feedforward' if sandwich else 'post_attention'}_layernorm", stream)
+        update = self.mlp(f"{module}.mlp", x)
+        if sandwich:
+            update = self.norm(f"{module}.post_feedforward_layernorm", update)
+        return self.add(module, stream, update)
+
+    def build(self, all_logits: bool) -> ir.Graph:
+        decoder, e = self.decoder, self.enter("model.embed_tokens")
+        table = e.weight(EMBEDDING, self.recipe(EMBEDDING))
+        stream = e("Gather", table, self.tokens)
+        with e.marked(WIDE):
+            stream = self.scaled(stream, decoder.embedding_scale)
+        for index in range(len(decoder.layers)):
+            stream = self.layer(index, stream)
+        x = self.norm("model.norm", stream)
+        self.enter("lm_head")
+        if not all_logits:
+            (x,) = LastToken()(e, x, self.tokens, self.mask)
+        tied = self.weights[HEAD] == self.weights[EMBEDDING]
+        logits = e("MatMul", x, e("Transpose", table, perm=[1, 0])) if tied else self.linear("lm_head", x)
+        logits = soft_cap(e, self.scaled(logits, decoder.logit_scale), decoder.logit_cap)
+        shape: list[str | int] = ["batch_size", "sequence_length" if all_logits else 1, decoder.vocab]
+        self.graph.outputs.insert(0, _declare(logits, "logits", ir.DataType.FLOAT, shape))
+        return self.graph
+
+
+def build_decoder(
+    decoder: Decoder, weights: Mapping[str, Recipe], *, opset: int = OPSET, has_past: bool = True, all_logits: bool
+) -> ir.Model:
+    graph = _Builder(decoder, weights, opset, has_past).build(all_logits)
+    return ir.Model(graph, ir_version=IR_VERSION, producer_name="olive-ext", producer_version=__version__)

@@ -1,0 +1,47 @@
+"""genai_config.json, which is derived from the finished graph so that the two cannot disagree."""
+
+import json
+from typing import Any
+
+import onnx_ir as ir
+
+from olive_ext.description import Decoder
+from olive_ext.graph.fuse import IN_PLACE
+from olive_ext.graph.merge import SWITCH, takes_past
+from olive_ext.graph.providers import Provider
+
+GENAI_CONFIG = "genai_config.json"
+_KEY = "olive_ext.decoder"
+DEFAULT_LENGTH = 4096
+"""GenAI allocates a shared cache for `max_length` tokens up front, so the default stays below long contexts."""
+
+
+def record_decoder(model: ir.Model, decoder: Decoder, token_ids: dict[str, Any]) -> None:
+    sizes = {
+        "head_size": decoder.head_size,
+        "hidden_size": decoder.hidden,
+        "num_attention_heads": decoder.heads,
+        "num_key_value_heads": decoder.kv_heads,
+        "num_hidden_layers": len(decoder.layers),
+    }
+    section = {"type": decoder.genai_type, "context_length": decoder.context, "vocab_size": decoder.vocab}
+    model.metadata_props[_KEY] = json.dumps({**section, **token_ids, "decoder": sizes})
+
+
+def recorded_decoder(model: ir.Model) -> dict[str, Any] | None:
+    """The `model` section of genai_config.json, for a graph that the builder made."""
+    return json.loads(model.metadata_props[_KEY]) if _KEY in model.metadata_props else None
+
+
+def genai_config(model: ir.Model, filename: str, provider: Provider) -> dict[str, Any] | None:
+    """None for a graph that GenAI cannot drive."""
+    section = recorded_decoder(model)
+    if section is None or not takes_past(model) or any(value.name == SWITCH for value in model.graph.inputs):
+        return None
+    providers: list[Any] = [{provider.genai_name: {}}] if provider.genai_name else []
+    section["decoder"] |= {"filename": filename, "session_options": {"provider_options": providers}}
+    search = {
+        "max_length": min(section["context_length"], DEFAULT_LENGTH),
+        "past_present_share_buffer": IN_PLACE in model.metadata_props,
+    }
+    return {"model": section, "search": search}

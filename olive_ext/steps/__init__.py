@@ -1,0 +1,1 @@
+"""The options and the transform of each streaming pass, free of Olive."""
