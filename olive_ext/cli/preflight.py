@@ -1,0 +1,45 @@
+"""Prints a preflight."""
+
+import sys
+from contextlib import redirect_stdout
+from typing import Any
+
+from olive_ext.cli.running import open_workflow
+from olive_ext.cli.tables import print_json, print_table
+from olive_ext.console import say
+from olive_ext.units import format_size
+
+
+def show_preflight(name: str, overrides: dict[str, Any], context: int | None, batch: int, *, as_json: bool) -> None:
+    workflow = open_workflow(name, **overrides)
+    from olive_ext.preflight.gpus import find_gpus
+    from olive_ext.preflight.report import preflight
+    from olive_ext.workflow.run import builder_for
+
+    with redirect_stdout(sys.stderr):
+        report = preflight(workflow, builder_for(workflow), context, batch)
+    report.gpus = report.gpus or find_gpus()
+    facts = report.to_json()
+    if as_json:
+        print_json(facts)
+        return report.require_fit()
+    say(f"To build {workflow.name} for {workflow.provider.title} from {workflow.source.location}")
+    rows = [(p.name, p.type, format_size(p.memory), format_size(p.disk), p.basis) for p in report.passes]
+    if report.download:
+        rows.append(("download", "", "", format_size(report.download), ""))
+    total = ("in all", "", format_size(report.memory), format_size(report.disk), "")
+    print_table([("pass", "type", "memory", "disk", "basis"), *rows, total], "  ")
+    if running := report.running:
+        say(f"To run it, at a context of {running.context} and a batch of {running.batch}")
+        parts = {"weights": running.weights, "KV cache": running.kv_cache, "working memory": running.working}
+        print_table([(part, format_size(size)) for part, size in (parts | {"in all": running.total}).items()], "  ")
+    say("This machine has")
+    machine = facts["machine"]
+    supplies = machine["memory"] | {f"free disk for {path}": free for path, free in machine["free_disk"].items()}
+    supplies |= {f"GPU {gpu.index}, {gpu.name}": gpu.memory for gpu in report.gpus}
+    supplies |= {"max_memory": workflow.max_memory} if workflow.max_memory else {}
+    print_table([(what, format_size(size)) for what, size in supplies.items()], "  ")
+    if running:
+        say(running.verdict)
+    report.require_fit()
+    say("The build fits.")

@@ -1,0 +1,1 @@
+"""Everything that reaches into the internals of Olive 0.13."""

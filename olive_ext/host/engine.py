@@ -1,0 +1,211 @@
+"""Olive's engine for workflows that mix streaming passes with stock ones, evaluators or a search.
+
+Olive still parses the workflow, searches, evaluates and runs its passes. This subclass replaces its cache and its
+saving, joins neighbouring streaming passes into one write, and lets no failure pass for a success.
+"""
+
+import copy
+import json
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from olive.cache import CacheConfig
+from olive.engine import Engine
+from olive.engine.config import EngineConfig
+from olive.engine.output import WorkflowOutput
+from olive.engine.packaging.packaging_generator import generate_output_artifacts
+from olive.hardware import AcceleratorSpec
+from olive.logging import set_default_logger_severity
+from olive.model import ModelConfig
+from olive.package_config import OlivePackageConfig
+from olive.workflows.run.config import RunConfig
+from pydantic import ValidationError
+
+from olive_ext.console import say
+from olive_ext.documents import describe_invalid
+from olive_ext.errors import OliveExtError, nearest
+from olive_ext.host.stock import StockRunner, deliver
+from olive_ext.preflight.report import Report
+from olive_ext.workflow import footprint
+from olive_ext.workflow.build import Builder, Built
+from olive_ext.workflow.cache import Cache, digest_of
+from olive_ext.workflow.config import Overrides, Step, Workflow, load_workflow, make_step
+from olive_ext.workflow.folder import ModelFolder
+from olive_ext.workflow.run import Outcome, admit, builder_for, conclude, first_node
+from olive_ext.workflow.source import Source
+
+_QUIET = 2
+
+
+class _Engine(Engine):
+    def prepare(self, workflow: Workflow, builder: Builder, report: Report, *, direct: bool) -> None:
+        """`direct` means that nothing follows the last pass, so a streaming one can write the output itself."""
+        self.workflow, self.builder, self.report, self.direct = workflow, builder, report, direct
+        self.stock = StockRunner(builder, Cache(workflow.cache))
+        self.nodes: dict[str, footprint.Node] = {}
+        self.delivered: Built | None = None
+        self.failures: list[Exception] = []
+
+    def _steps(self) -> Iterator[Step]:
+        for name, entry in self.computed_passes_configs.items():
+            step = make_step(name, {"type": entry.type}, self.olive_config.passes)
+            options = entry.config.model_dump() if step.transform else {}
+            yield make_step(name, {"type": entry.type, **options}) if step.transform else step
+
+    def _note(self, nodes: list[footprint.Node]) -> str:
+        for node in nodes:
+            self.nodes[node["model_id"]] = node
+            known = {key: value for key, value in node.items() if key not in (footprint.EXTRA, "model_config_data")}
+            if node["model_id"] not in self.footprint.nodes:
+                self.footprint.record(model_config=node["model_config_data"], **known)
+        return str(nodes[-1]["model_id"])
+
+    def _stream(self, source: Source, steps: list[Step], held: ExitStack, *, last: bool) -> Built:
+        planned = self.report.plan
+        same = (
+            planned
+            and source is self.workflow.source
+            and [s.step.transform for s in planned.stages] == [step.transform for step in steps]
+        )
+        plan = planned if planned and same else self.builder.plan(source, steps, final=last)
+        if last and self.direct:
+            self.delivered = self.builder.build(source, plan, self.workflow.output, final=True)
+            return self.delivered
+        for repository in plan.repositories:
+            repository.fetch()
+        path = Cache(self.workflow.cache).folder_for(self.builder.key(source, plan))
+        held.enter_context(ModelFolder(path).held())
+        return self.builder.build(source, plan, path, final=last)
+
+    def _run_passes(self, model_config: Any, model_id: str, accelerator_spec: Any) -> tuple[bool, Any, list[str]]:
+        try:
+            with ExitStack() as held:  # the cache's folders, until the passes and the evaluator have read them
+                return self._run_chain(model_config, model_id, accelerator_spec, held)
+        except Exception as error:
+            self.failures.append(error)  # a search goes on, and reports them if no candidate is left
+            raise
+
+    def _run_chain(self, config: Any, model_id: str, accelerator: Any, held: ExitStack) -> tuple[bool, Any, list[str]]:
+        steps, ids = list(self._steps()), []
+        source = self.workflow.source if model_id == self.footprint.input_model_id else Source.of(config.to_json())
+        for streaming, group in groupby(steps, lambda step: step.transform is not None):
+            run = list(group)
+            if streaming:
+                built = self._stream(source, run, held, last=run[-1].name == self.workflow.steps[-1].name)
+                nodes = footprint.built_nodes(model_id, built)
+                source, model_id = built.result, self._note(nodes)
+                ids += [node["model_id"] for node in nodes]
+                continue
+            for step in run:
+                entry = self.computed_passes_configs[step.name]
+                kind = self.olive_config.import_pass_module(entry.type)
+                if not kind.validate_config(entry.config, accelerator):
+                    raise OliveExtError(
+                        f"Olive's {step.type} rejects its options for {self.workflow.provider.title}. "
+                        "Run with --log_level 1 to see its reason."
+                    )
+                instance = kind(accelerator, entry.config, self.get_host_device())
+                system = self.target if instance.run_on_target else self.host_for_pass(step.name)
+                source, node = self.stock.run(instance, system, source, model_id, held)
+                ids.append(model_id := self._note([node]))
+        evaluator = self.evaluator_for_pass(steps[-1].name)
+        model = ModelConfig.from_json(source.to_json())
+        return False, evaluator and self._evaluate_model(model, model_id, evaluator, accelerator), ids
+
+    def _load_model(self, model_id: str) -> Any:
+        described = self.nodes[model_id]["model_config_data"]
+        assert described is not None
+        return ModelConfig.from_json(described)
+
+    def _load_evaluation(self, model_id: str) -> Any:
+        """Olive would reuse a result whatever the evaluator's options, so each run evaluates afresh."""
+        return None
+
+    def _cache_evaluation(self, model_id: str, signal: Any) -> None:
+        return None
+
+
+def _check_stock_options(config: Any, table: Any, accelerator: Any) -> None:
+    for entry in (entry for alternatives in config.passes.values() for entry in alternatives):
+        kind = table.import_pass_module(entry.type)
+        if not kind.__module__.startswith("olive_ext"):
+            known = kind.default_config(accelerator)
+            for option in entry.config or {}:
+                if option not in known:
+                    raise OliveExtError(f"{kind.__name__} has no option '{option}'.{nearest(option, known)}")
+
+
+def _parsed(workflow: Workflow) -> Any:
+    try:
+        return RunConfig.parse_file_or_obj(copy.deepcopy(workflow.document))
+    except ValidationError as error:
+        raise OliveExtError(f"Olive rejects the workflow: {describe_invalid(error)}.") from None
+
+
+def run_with_engine(workflow: Workflow, package_config: Any = None, started: float | None = None) -> Any:
+    """Returns Olive's WorkflowOutput."""
+    started, builder = started or time.time(), builder_for(workflow)
+    table = OlivePackageConfig.parse_file_or_obj(package_config or OlivePackageConfig.get_default_config_path())
+    config = _parsed(workflow)
+    settings = config.engine
+    accelerator = AcceleratorSpec("gpu" if workflow.provider.is_gpu else "cpu", workflow.provider.name)
+    set_default_logger_severity(workflow.document.get("log_severity_level", _QUIET))
+    _check_stock_options(config, table, accelerator)
+    if settings.enable_shared_cache:
+        raise OliveExtError("A workflow with streaming passes cannot honour 'enable_shared_cache'. Remove it.")
+
+    with ModelFolder(workflow.output).held(), tempfile.TemporaryDirectory() as scratch:
+        report = admit(workflow, builder)
+        engine = _Engine(
+            **settings.model_dump(include=EngineConfig.model_fields.keys()),
+            olive_config=table,
+            cache_config=CacheConfig(cache_dir=str(Cache(workflow.cache).root / "olive")),
+        )
+        judged = bool(settings.evaluator or any(e.evaluator for entries in config.passes.values() for e in entries))
+        engine.prepare(workflow, builder, report, direct=not judged)
+        engine.set_input_passes_configs(config.passes)
+        engine.initialize(settings.log_to_file, settings.log_severity_level)
+        for repository in report.repositories:
+            repository.fetch()
+        first = first_node(workflow, report)
+        if not report.repositories:  # a kind of input that only Olive can open
+            first["model_id"] = digest_of(config.input_model.get_model_id())
+        input_id = engine._note([first])
+        engine.footprint.input_model_id = input_id
+        with engine._create_system():
+            if settings.evaluator and settings.evaluate_input_model:
+                engine._evaluate_model(config.input_model, input_id, engine.evaluator_config, accelerator)
+            run = engine._run_search if engine.search_strategy else engine._run_no_search
+            run(config.input_model, input_id, accelerator, Path(scratch))
+
+        output = WorkflowOutput(accelerator, engine.footprint)
+        if not output.has_output_model():
+            cause = f" The last failure was: {engine.failures[-1]}" if engine.failures else ""
+            raise OliveExtError(f"No candidate of the search gave a model that meets its goals.{cause}")
+        best = output.get_best_candidate()
+        source = Source.of(best.olive_model_config)
+        if engine.delivered:
+            size, reused = engine.delivered.size, engine.delivered.reused
+        else:
+            source, size, reused = deliver(builder, source, workflow.output)
+        best._update_with_model_config(source.to_json())
+        engine.nodes[best.model_id]["model_config_data"] = source.to_json()
+        engine.nodes[best.model_id][footprint.EXTRA] |= {"path": source.location, "size_bytes": size}
+        if settings.packaging_config:
+            generate_output_artifacts(settings.packaging_config, output, workflow.output)
+    for model_id, node in json.loads(engine.footprint.to_json()).items():
+        engine.nodes[model_id] |= {key: node[key] for key in ("metrics", "is_pareto_frontier")}
+    if best.metrics_value:
+        say("Metrics:     " + ", ".join(f"{name} {found['value']}" for name, found in best.metrics_value.items()))
+    conclude(workflow, report, Outcome(workflow.output, size, reused, list(engine.nodes.values())), started)
+    return output
+
+
+def run_document(document: dict[str, Any], name: str, package_config: Any) -> Any:
+    table = OlivePackageConfig.parse_file_or_obj(package_config).passes if package_config else ()
+    return run_with_engine(load_workflow(document, name, Overrides(extra_passes=table)), package_config)

@@ -1,0 +1,103 @@
+"""The GPUs of this machine and their memory, for AMD, Intel and NVIDIA."""
+
+import ctypes
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+_VENDORS = {0x1002: "AMD", 0x8086: "Intel", 0x10DE: "NVIDIA"}
+_SOFTWARE_ADAPTER = 2
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    vendor: str
+    name: str
+    memory: int
+    """Its own memory, which is small or nothing for an integrated one."""
+    available: int | None
+
+
+class _Description(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_wchar * 128),
+        ("ids", ctypes.c_uint32 * 4),
+        ("memory", ctypes.c_size_t * 3),
+        ("luid", ctypes.c_uint32 * 2),
+        ("flags", ctypes.c_uint32),
+    )
+
+
+def _from_dxgi() -> Iterator[Gpu]:
+    if sys.platform != "win32":
+        return
+
+    def call(interface: ctypes.c_void_p, slot: int, *arguments: Any) -> bool:
+        table = ctypes.cast(interface, ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p))).contents
+        return bool(ctypes.WINFUNCTYPE(ctypes.c_long)(table[slot])(interface, *arguments) >= 0)
+
+    query_interface, release, describe, enumerate_adapters, query_memory = 0, 2, 10, 12, 14
+    factory, adapter, newer = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_void_p()
+    factory_id = uuid.UUID("770aae78-f26f-4dba-a829-253c83d1b387").bytes_le
+    adapter3_id = uuid.UUID("645967a4-1392-4310-a798-8053ce3e93fd").bytes_le
+    if ctypes.windll.dxgi.CreateDXGIFactory1(factory_id, ctypes.byref(factory)) < 0:
+        return
+    index = 0
+    while call(factory, enumerate_adapters, index, ctypes.byref(adapter)):
+        description, budget, available = _Description(), (ctypes.c_uint64 * 4)(), None
+        call(adapter, describe, ctypes.byref(description))
+        if call(adapter, query_interface, adapter3_id, ctypes.byref(newer)):
+            available = budget[0] - budget[1] if call(newer, query_memory, 0, 0, budget) else None
+            call(newer, release)
+        call(adapter, release)
+        if not description.flags & _SOFTWARE_ADAPTER:
+            vendor = _VENDORS.get(description.ids[0], "other")
+            yield Gpu(index, vendor, description.name, description.memory[0], available)
+        index += 1
+    call(factory, release)
+
+
+def _from_nvml() -> Iterator[Gpu]:
+    import pynvml
+
+    with suppress(pynvml.NVMLError):  # no NVIDIA driver
+        pynvml.nvmlInit()
+        try:
+            for index in range(pynvml.nvmlDeviceGetCount()):
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+                yield Gpu(index, "NVIDIA", pynvml.nvmlDeviceGetName(handle), memory.total, memory.free)
+        finally:
+            pynvml.nvmlShutdown()
+
+
+def from_sysfs(drm: Path = Path("/sys/class/drm")) -> Iterator[Gpu]:
+    """The cards of Linux's amdgpu, i915 and xe drivers."""
+
+    def number(card: Path, *names: str) -> int | None:
+        for name in names:
+            with suppress(OSError, ValueError):
+                return int((card / name).read_text(), 0)
+        return None
+
+    for card in sorted(card for card in drm.glob("card*") if card.name[4:].isdigit()):
+        vendor = _VENDORS.get(number(card, "device/vendor") or 0)
+        if vendor in ("AMD", "Intel"):
+            names = "device/mem_info_vram_total", "lmem_total_bytes", "device/tile0/physical_vram_size_bytes"
+            total, used = number(card, *names) or 0, number(card, "device/mem_info_vram_used")
+            yield Gpu(
+                int(card.name[4:]), vendor, f"{vendor} {card.name}", total, None if used is None else total - used
+            )
+
+
+def find_gpus() -> list[Gpu]:
+    """The one with the most memory first, so that a discrete GPU comes before an integrated one."""
+    found: list[Gpu] = []
+    with suppress(OSError):  # a Windows without DXGI
+        found += _from_dxgi()
+    return sorted(found or [*_from_nvml(), *from_sysfs()], key=lambda gpu: -gpu.memory)

@@ -1,0 +1,62 @@
+"""What is installed, what is wrong with it, and the command that mends it."""
+
+import platform
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import metadata
+
+from olive_ext.preflight.gpus import Gpu, find_gpus
+from olive_ext.preflight.machine import memory_supplies
+from olive_ext.privacy import import_onnxruntime
+
+# For each extra, its ONNX Runtime and its GenAI. The builds of either share one folder, and overwrite each other.
+_BUILDS = {
+    "directml": ("onnxruntime-directml", "onnxruntime-genai-directml"),
+    "cuda": ("onnxruntime-gpu", "onnxruntime-genai-cuda"),
+    "cpu": ("onnxruntime", "onnxruntime-genai"),
+}
+_OTHER_RUNTIMES = tuple(f"onnxruntime-{name}" for name in ("windowsml", "openvino", "rocm", "migraphx", "training"))
+_RUNTIMES = (*(runtime for runtime, _ in _BUILDS.values()), *_OTHER_RUNTIMES)
+_GENAIS = tuple(genai for _, genai in _BUILDS.values())
+_PINS = {"onnxruntime-genai-directml": "==0.13.1"}
+
+
+@dataclass(frozen=True)
+class Installation:
+    versions: dict[str, str]
+    providers: list[str]
+    gpus: list[Gpu]
+    memory: dict[str, int]
+    problems: list[str]
+
+
+def _mend(versions: Mapping[str, str], gpus: list[Gpu]) -> str:
+    fitting = "directml" if sys.platform == "win32" else "cuda" if any(g.vendor == "NVIDIA" for g in gpus) else "cpu"
+    extra = next((extra for extra, (runtime, _) in _BUILDS.items() if runtime in versions), fitting)
+    present = [name for name in (*_RUNTIMES, *_GENAIS) if name in versions]
+    install = f"python -m pip install {' '.join(name + _PINS.get(name, '') for name in _BUILDS[extra])}"
+    return f"python -m pip uninstall -y {' '.join(present)}; {install}" if present else install
+
+
+def examine() -> Installation:
+    versions = {"python": platform.python_version()}
+    for name in ("olive-ext", "olive-ai", "transformers", "torch", *_RUNTIMES, *_GENAIS):
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    gpus, providers, faults = find_gpus(), [], []
+    for family in (_RUNTIMES, _GENAIS):
+        if len(present := [name for name in family if name in versions]) > 1:
+            faults.append(f"{' and '.join(present)} are installed over each other, in one folder.")
+    try:
+        if runtime := import_onnxruntime():
+            providers = runtime.get_available_providers()
+        else:
+            faults.append("No ONNX Runtime is installed, so models can be built but not loaded.")
+    except Exception as error:  # a half-overwritten package fails in any way
+        faults.append(f"ONNX Runtime cannot be imported ({error}).")
+    problems = [f"{' '.join(faults)} Mend it with: {_mend(versions, gpus)}"] if faults else []
+    if not versions.get("olive-ai", "").startswith("0.13."):
+        problems.append('olive-ext needs Olive 0.13. Mend it with: python -m pip install "olive-ai==0.13.*"')
+    return Installation(versions, providers, gpus, {s.name: s.bytes for s in memory_supplies()}, problems)

@@ -1,0 +1,108 @@
+"""The memory and disk that building a model takes, and the most threads that fit."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from importlib.util import cache_from_source, find_spec
+from pathlib import Path
+
+from olive_ext.errors import OliveExtError
+from olive_ext.preflight.machine import Supply, cores, memory_supplies, volume_of
+from olive_ext.units import MIB, format_size
+from olive_ext.weights import writer
+from olive_ext.weights.writer import Effort
+from olive_ext.workflow.plan import Plan
+from olive_ext.workflow.usage import resident_bytes
+
+# Measured: what loading numba and the compiled loops adds to the process, and what compiling them adds to that.
+_KERNELS, _COMPILER = 112 * MIB, 48 * MIB
+_BUFFERS = 400 * MIB
+"""The most that the writer's threads hold together, however many cores and however much memory there are."""
+_SPARE_DISK = MIB
+
+
+class DoesNotFit(OliveExtError):
+    pass
+
+
+def memory_supply(max_memory: int | None) -> Supply:
+    """The most that this process may hold in all."""
+    held = resident_bytes()
+    supplies = [Supply(supply.bytes + held, supply.name) for supply in memory_supplies()]
+    return min([*supplies, *([Supply(max_memory, "max_memory")] if max_memory is not None else [])])
+
+
+def _kernel_bytes() -> int:
+    if "olive_ext.weights.floats" in sys.modules:
+        return _COMPILER
+    spec = find_spec("olive_ext.quant.rtn")
+    assert spec is not None and spec.origin
+    compiled = any(Path(cache_from_source(spec.origin)).parent.glob("rtn.*.nbc"))
+    return _KERNELS + (0 if compiled else _COMPILER)
+
+
+def _efforts(plan: Plan) -> Iterator[Effort]:
+    """From the fastest to the leanest."""
+    asked = [stage.step.transform.threads for stage in plan.stages if stage.step.transform]
+    most = min(filter(None, asked), default=cores())
+    for threads in range(most, 0, -1):
+        yield from (Effort(threads, size * MIB) for size in (96, 32))
+    yield from (Effort(1, size * MIB) for size in (8, 2))
+
+
+@dataclass(frozen=True)
+class BuildNeed:
+    effort: Effort
+    memory: int
+
+
+def build_need(plan: Plan, limit: int, extra: int = 0) -> BuildNeed:
+    """The fastest way to write `plan` within `limit` bytes, or else the leanest. `extra` is yet to be loaded."""
+    converting = max((companion.memory for companion in plan.draft.companions.values()), default=0)
+    fixed = resident_bytes() + extra + _kernel_bytes() + converting
+    for effort in _efforts(plan):
+        buffers = writer.working_bytes(plan.layout.recipes, effort)
+        if buffers <= _BUFFERS and fixed + buffers <= limit:
+            break
+    return BuildNeed(effort, fixed + buffers)
+
+
+def memory_shortfall(what: str, need: int, supply: Supply, remedy: str = "") -> str:
+    enough = f"{need * 1.02 // MIB + 1:.0f}MiB"
+    usual = (
+        f"Set max_memory to {enough} or more."
+        if supply.name == "max_memory"
+        else f"Free {format_size(need - supply.bytes)} by closing programs, or raise that limit."
+    )
+    allowed = f"{supply.name} allows {format_size(supply.bytes)}"
+    return f"{what} needs {format_size(need)} of memory, and {allowed}. {remedy or usual}"
+
+
+def disk_shortfalls(needs: Iterable[tuple[Path, int]]) -> list[str]:
+    """Folders on one volume share its free space."""
+    volumes: dict[int, list[tuple[Path, int]]] = {}
+    for path, size in needs:
+        if size:
+            volumes.setdefault(volume_of(path).device, []).append((path, size))
+    found = []
+    for folders in volumes.values():
+        need, free = sum(size for _, size in folders) + _SPARE_DISK, volume_of(folders[0][0]).free
+        if need > free:
+            names = " and ".join(dict.fromkeys(str(path) for path, _ in folders))
+            found.append(
+                f"The run needs {format_size(need)} of disk for {names}, and {format_size(free)} is free there. "
+                f"Free {format_size(need - free)}, or use another volume with -o, 'cache_dir' or HF_HOME."
+            )
+    return found
+
+
+def fit_build(plan: Plan, folder: Path, max_memory: int | None) -> Effort:
+    """How to write `plan` with what the machine has at this moment. Raises if it cannot be done."""
+    supply = memory_supply(max_memory)
+    need = build_need(plan, supply.bytes)
+    problems = disk_shortfalls([(folder, plan.nbytes)])
+    if need.memory > supply.bytes:
+        problems.append(memory_shortfall("Writing the model", need.memory, supply))
+    if problems:
+        raise DoesNotFit(" ".join(problems))
+    return need.effort

@@ -1,0 +1,1 @@
+"""Running a workflow: its file, its cache, its output folder and its footprint."""

@@ -1,0 +1,91 @@
+"""Builds a run of streaming passes into a folder: plans, checks that it fits, and writes once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from olive_ext.console import progress, say
+from olive_ext.errors import OliveExtError, some
+from olive_ext.graph.providers import Provider
+from olive_ext.preflight.needs import fit_build
+from olive_ext.workflow.cache import Cache, code_digest, digest_of
+from olive_ext.workflow.config import Step
+from olive_ext.workflow.folder import MANIFEST, ModelFolder
+from olive_ext.workflow.plan import Plan, make_plan
+from olive_ext.workflow.source import Source
+from olive_ext.workflow.usage import measured
+
+
+@dataclass
+class Built:
+    plan: Plan
+    folder: Path
+    key: str
+    size: int
+    reused: bool
+
+    @property
+    def result(self) -> Source:
+        return self.plan.result_at(str(self.folder.absolute()))
+
+
+@dataclass
+class Builder:
+    provider: Provider
+    cache: Cache | None
+    """None for a pass that is called by itself, whose caller decides what to reuse."""
+    max_memory: int | None = None
+    rebuild: bool = False
+
+    def plan(self, source: Source, steps: Sequence[Step], *, final: bool, thorough: bool = False) -> Plan:
+        return make_plan(source, steps, self.provider, final=final, thorough=thorough)
+
+    def key(self, source: Source, plan: Plan) -> str:
+        """Differs whenever the result could. The inputs must have been fetched."""
+        options = [stage.step.transform.identity() for stage in plan.stages if stage.step.transform]
+        inputs = [(blob.name, blob.stamp) for blob in plan.inputs]
+        return digest_of(code_digest(), self.provider.name, options, source.to_json(), inputs)
+
+    def is_current(self, source: Source, plan: Plan, path: Path) -> bool:
+        fetched = all(blob.path for blob in plan.inputs)
+        if self.cache is None or self.rebuild or not fetched:
+            return False
+        return self.cache.recall(path, self.key(source, plan)) is not None
+
+    def refuse_clashes(self, plan: Plan, path: Path) -> None:
+        data_name = plan.layout.storage.data_name
+        names = [*plan.graph_names, *plan.draft.companions, *([data_name] if data_name else [])]
+        ModelFolder(path).refuse_clashes(names, [blob.path for blob in plan.inputs if blob.path])
+
+    def build(self, source: Source, plan: Plan, path: Path, *, final: bool) -> Built:
+        """Write `plan` into `path`, which the caller holds, unless it is there already."""
+        folder = ModelFolder(path)
+        self.refuse_clashes(plan, path)
+        reused = self.is_current(source, plan, path)
+        if not reused:
+            fit_build(plan, path, self.max_memory)
+            for repository in plan.repositories:
+                repository.fetch()
+            if plan.guessed:
+                plan = self.plan(source, [stage.step for stage in plan.stages], final=final, thorough=True)
+            for note in plan.notes:
+                say(note)
+            with measured(plan.stages[-1].usage if plan.stages else None):
+                self._write(plan, folder)
+        key, names = self.key(source, plan), folder.files()
+        if self.cache and not reused:
+            label = f"{source.location}: {', '.join(stage.step.type for stage in plan.stages)}"
+            self.cache.remember(path, key, [*names, MANIFEST], label, {})
+        return Built(plan, path, key, sum((path / name).stat().st_size for name in names), reused)
+
+    def _write(self, plan: Plan, folder: ModelFolder) -> None:
+        effort = fit_build(plan, folder.path, self.max_memory)
+        with folder.staging() as staging:
+            for name, companion in plan.draft.companions.items():
+                (staging / name).parent.mkdir(parents=True, exist_ok=True)
+                companion.write(staging / name)
+            with progress("Writing weights", sum(recipe.nbytes for recipe in plan.layout.recipes)) as advance:
+                digests = plan.layout.write(staging, effort, advance)
+            if changed := [blob.name for blob in plan.inputs if blob.has_changed()]:
+                raise OliveExtError(f"{some(changed)} changed during the build. Run again once it is complete.")
+            folder.commit(digests, {"provider": self.provider.name})

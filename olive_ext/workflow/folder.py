@@ -1,0 +1,205 @@
+"""An output folder that holds one whole model at a time, beside whatever else the user keeps there.
+
+A build is written to a staging folder inside it. Data files have their content's digest in their names, so they move
+in beside the old ones, and replacing the graph is the one step that changes the model. If a config or tokenizer
+changes too, the old graph is taken away first, so that the folder never holds a mixture that would load.
+"""
+
+import filecmp
+import shutil
+import signal
+import threading
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from olive_ext.console import say
+from olive_ext.documents import dump_json, parse_json
+from olive_ext.errors import OliveExtError, some
+from olive_ext.stamps import content_digest, files_under
+from olive_ext.weights.blob import relative_name
+from olive_ext.weights.onnx_writer import flush_to_disk
+
+MANIFEST = "olive_ext.json"
+FORMAT = 1
+_WORK, _LOCK = ".olive-ext.partial", ".olive-ext.lock"
+
+
+def read_manifest(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        return {"files": {}}
+    manifest = parse_json(path.read_bytes(), str(path))
+    if manifest.get("format") != FORMAT or not isinstance(manifest.get("files"), dict):
+        raise OliveExtError(f"{path} was written by a newer olive-ext, or is damaged. Upgrade, or use another folder.")
+    manifest["files"] = {relative_name(name, str(path)): entry for name, entry in manifest["files"].items()}
+    return manifest
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds Ctrl-C and termination back until the block is over."""
+    held: list[int] = []
+    on_main = threading.current_thread() is threading.main_thread()
+    kinds = (signal.SIGINT, signal.SIGTERM) if on_main else ()
+    handlers = {kind: signal.signal(kind, lambda number, _: held.append(number)) for kind in kinds}
+    try:
+        yield
+    finally:
+        for kind, handler in handlers.items():
+            signal.signal(kind, handler)
+    if held:
+        signal.raise_signal(held[0])
+
+
+@contextmanager
+def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
+    """Holds the folder `path` against other runs. It is made if need be, and removed again if it stays empty."""
+    made = [folder for folder in (path, *path.parents) if not folder.exists()]
+    if any(folder.is_file() for folder in (path, *path.parents)):
+        raise OliveExtError(f"{path} cannot be a folder: a file is in the way. Choose another one.")
+    path.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(path / _LOCK)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        if not wait:
+            raise
+        say(f"Waiting for another run that is using {path}.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows refuses while it is open, and there filelock removes it
+            (path / _LOCK).unlink()
+        lock.release()
+        with suppress(OSError):
+            for folder in made:
+                folder.rmdir()
+
+
+class ModelFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._work = path / _WORK
+        self._new, self._old = self._work / "new", self._work / "old"
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Lock the folder, and finish or clear away what a killed run left."""
+        with locked(self.path):
+            if (self._new / MANIFEST).is_file():
+                with _uninterrupted():
+                    self._move_in()
+            self._clear()
+            yield
+
+    def _clear(self) -> None:
+        (self._new / MANIFEST).unlink(missing_ok=True)  # first, so that a half-cleared staging is never taken as whole
+        if self._work.exists():
+            shutil.rmtree(self._work, ignore_errors=True)
+
+    def files(self) -> list[str]:
+        """The files of the model that is there."""
+        return list(read_manifest(self.path / MANIFEST)["files"])
+
+    def _replaceable(self, names: Iterable[str]) -> set[str]:
+        """Our own files, and those of an earlier output of stock Olive, which describes itself beside them."""
+        from_stock = (self.path / "model_config.json").is_file() and not (self.path / MANIFEST).exists()
+        return {*self.files(), *(names if from_stock else ())}
+
+    def refuse_clashes(self, names: Collection[str], inputs: Iterable[Path]) -> None:
+        """Refuse to write `names` if that would change an input or a file of the user's."""
+        replaceable = self._replaceable(names)
+        at_risk = {(self.path / name).resolve() for name in (*names, *replaceable)}
+        if endangered := [str(path) for path in inputs if path.resolve() in at_risk]:
+            raise OliveExtError(
+                f"Writing to {self.path} would replace the input {some(endangered, 2)}. Choose another -o."
+            )
+        if others := [name for name in names if name not in replaceable and (self.path / name).exists()]:
+            raise OliveExtError(
+                f"{self.path} already has {some(others)}, which no run put there. Move them, or choose another -o."
+            )
+
+    @contextmanager
+    def staging(self) -> Iterator[Path]:
+        self._new.mkdir(parents=True)
+        try:
+            yield self._new
+        finally:
+            self._clear()
+
+    def commit(self, digests: Mapping[str, str], facts: Mapping[str, Any]) -> None:
+        """Make the staged files the folder's model. `digests` has those that are on the disk and hashed already."""
+        files = {}
+        for name in files_under(self._new):
+            if name not in digests:
+                flush_to_disk(self._new / name)
+            digest = digests.get(name) or content_digest(self._new / name)
+            files[name] = {"size": (self._new / name).stat().st_size, "xxh3_128": digest}
+        draft = self._work / MANIFEST
+        draft.write_bytes(dump_json({"format": FORMAT, **facts, "files": files}))
+        flush_to_disk(draft)
+        with _uninterrupted():
+            draft.replace(self._new / MANIFEST)
+            self._move_in()
+            self._clear()
+
+    def _move_in(self) -> None:
+        """Every step can be repeated, so the next run finishes what a killed one began."""
+        wanted, earlier = read_manifest(self._new / MANIFEST)["files"], self.files()
+        waiting = [name for name in wanted if (self._new / name).is_file()]
+        graphs = [name for name in waiting if name.endswith(".onnx")]
+        changed = [
+            name
+            for name in waiting
+            if (self.path / name).exists() and name not in graphs and not self._same(name, wanted[name])
+        ]
+        old_graphs = [name for name in dict.fromkeys([*earlier, *graphs]) if name.endswith(".onnx")]
+        done: list[tuple[Path, Path]] = []
+
+        def move(source: Path, target: Path) -> None:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            source.replace(target)
+            done.append((source, target))
+
+        try:
+            for name in waiting:
+                if name not in graphs and not (self.path / name).exists():
+                    move(self._new / name, self.path / name)
+            if changed or len(graphs) > 1:
+                for name in [*(g for g in old_graphs if g in graphs or g not in wanted), *changed]:
+                    if (self.path / name).exists():
+                        move(self.path / name, self._old / name)
+            for name in (*changed, *graphs):
+                move(self._new / name, self.path / name)
+        except OSError as error:
+            for source, target in reversed(done):
+                target.replace(source)
+            if isinstance(error, PermissionError):
+                raise OliveExtError(
+                    f"The model in {self.path} cannot be replaced ({error}), and is unchanged. "
+                    "Close the program that has it open, or choose another -o."
+                ) from error
+            raise
+        self._retire([name for name in earlier if name not in wanted])
+
+    def _same(self, name: str, entry: Mapping[str, Any]) -> bool:
+        path = self.path / name
+        return path.stat().st_size == entry["size"] and filecmp.cmp(path, self._new / name, shallow=False)
+
+    def _retire(self, obsolete: list[str]) -> None:
+        manifest, in_use = read_manifest(self._new / MANIFEST), {}
+        for name in obsolete:
+            try:
+                (self.path / name).unlink(missing_ok=True)
+            except PermissionError:  # Windows, while a server has the old data mapped
+                in_use[name] = {"obsolete": True}
+                say(f"{self.path / name} is still in use; the next build there removes it.")
+        if in_use:
+            manifest["files"] |= in_use
+            (self._work / MANIFEST).write_bytes(dump_json(manifest))
+            (self._work / MANIFEST).replace(self._new / MANIFEST)
+        (self._new / MANIFEST).replace(self.path / MANIFEST)

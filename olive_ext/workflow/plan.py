@@ -1,0 +1,92 @@
+"""Applies streaming passes to graphs and recipes. That gives the exact result, short of moving its bytes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from olive_ext.checkpoints.repository import Repository
+from olive_ext.companions import Companion
+from olive_ext.documents import dump_json
+from olive_ext.errors import OliveExtError
+from olive_ext.graph.check import checked_skeleton
+from olive_ext.graph.genai import GENAI_CONFIG, genai_config, recorded_decoder
+from olive_ext.graph.providers import Provider
+from olive_ext.steps.base import SINGLE, Context, Draft
+from olive_ext.weights.blob import Blob
+from olive_ext.weights.compare import Comparer
+from olive_ext.weights.onnx_writer import Layout, Storage
+from olive_ext.workflow.config import Step
+from olive_ext.workflow.source import COMPOSITE, ONNX, Source
+from olive_ext.workflow.usage import Usage, measured
+
+
+@dataclass
+class Stage:
+    """What one pass did."""
+
+    step: Step
+    usage: Usage
+    size: int
+
+
+@dataclass
+class Plan:
+    draft: Draft
+    layout: Layout
+    stages: list[Stage]
+    notes: list[str]
+    repositories: list[Repository]
+    guessed: bool
+    """Whether weights were taken to be equal on samples alone. Such a plan is made again before it is written."""
+
+    @property
+    def inputs(self) -> list[Blob]:
+        return [blob for repository in self.repositories for blob in repository.used.values()]
+
+    @property
+    def graph_names(self) -> list[str]:
+        return list(self.layout.skeletons)
+
+    @property
+    def nbytes(self) -> int:
+        return self.layout.nbytes + sum(companion.size for companion in self.draft.companions.values())
+
+    def result_at(self, folder: str) -> Source:
+        """The written model, as Olive describes one."""
+        files = [f"{folder}/{name}" for name in dict.fromkeys(n.partition("/")[0] for n in self.draft.companions)]
+        attributes: dict[str, Any] = {**self.draft.attributes, "additional_files": files}
+        parts = [Source(ONNX, {"model_path": folder, "onnx_file_name": name}) for name in self.graph_names]
+        if SINGLE in self.draft.graphs:
+            return Source(ONNX, {**parts[0].settings, "model_attributes": attributes})
+        components = {"model_components": [part.to_json() for part in parts]}
+        names = {"model_component_names": list(self.draft.graphs)}
+        return Source(COMPOSITE, {"model_path": folder, **components, **names, "model_attributes": attributes})
+
+
+def _describe_for_genai(draft: Draft, provider: Provider) -> None:
+    if any(map(recorded_decoder, draft.graphs.values())):
+        draft.companions.pop(GENAI_CONFIG, None)
+    model = draft.graphs.get(SINGLE)
+    if model is not None and (config := genai_config(model, f"{SINGLE}.onnx", provider)):
+        draft.companions[GENAI_CONFIG] = Companion.of_bytes(dump_json(config))
+
+
+def make_plan(source: Source, steps: Sequence[Step], provider: Provider, *, final: bool, thorough: bool) -> Plan:
+    """`final` means that no pass follows, so the result must suit the provider."""
+    context = Context(provider, Comparer(thorough))
+    stages: list[Stage] = []
+    with measured() as usage:
+        opened = source.open(context.comparer)
+    model, storage = opened.model, Storage()
+    for step in steps:
+        assert step.transform is not None
+        with measured(usage if not stages else None) as usage:
+            model, storage = step.transform.apply(model, context), step.transform.storage
+        stages.append(Stage(step, usage, model.weight_bytes))
+    if not isinstance(model, Draft):
+        raise OliveExtError("The workflow's result is a checkpoint, not an ONNX model. End it with a conversion.")
+    with measured(usage):
+        _describe_for_genai(model, provider)
+        skeletons = {f"{name}.onnx": checked_skeleton(g, provider, final=final) for name, g in model.graphs.items()}
+        layout = Layout(skeletons, storage)
+    return Plan(model, layout, stages, context.notes, opened.repositories, context.comparer.guessed)

@@ -1,0 +1,71 @@
+"""Runs a workflow from preflight to summary."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from olive_ext.console import say
+from olive_ext.preflight.report import Report, preflight
+from olive_ext.units import format_size
+from olive_ext.workflow.build import Builder
+from olive_ext.workflow.cache import Cache, digest_of
+from olive_ext.workflow.config import Workflow
+from olive_ext.workflow.folder import ModelFolder
+from olive_ext.workflow.footprint import Node, built_nodes, input_node, save_footprint
+from olive_ext.workflow.usage import peak_bytes
+
+
+@dataclass
+class Outcome:
+    folder: Path
+    size: int
+    reused: bool
+    nodes: list[Node]
+
+
+def builder_for(workflow: Workflow) -> Builder:
+    return Builder(workflow.provider, Cache(workflow.cache), workflow.max_memory, workflow.clean_cache)
+
+
+def admit(workflow: Workflow, builder: Builder) -> Report:
+    """The preflight at the start of every run, which raises if the run cannot fit."""
+    say(f"Planning {workflow.name} for {workflow.provider.title}: {workflow.source.location}")
+    report = preflight(workflow, builder)
+    report.require_fit()
+    say(f"Preflight: up to {format_size(report.memory)} of memory and {format_size(report.disk)} of disk. It fits.")
+    return report
+
+
+def source_id(report: Report) -> str:
+    return digest_of([(blob.name, blob.stamp) for repo in report.repositories for blob in repo.used.values()])
+
+
+def first_node(workflow: Workflow, report: Report) -> Node:
+    revision = report.repositories[0].revision if report.repositories else None
+    return input_node(source_id(report), workflow, revision)
+
+
+def run_streaming(workflow: Workflow, started: float | None = None) -> None:
+    """Run a workflow of streaming passes alone. They need nothing of Olive's, whose import would double the time."""
+    started, builder = started or time.time(), builder_for(workflow)
+    with ModelFolder(workflow.output).held():
+        report = admit(workflow, builder)
+        assert report.plan is not None
+        built = builder.build(workflow.source, report.plan, workflow.output, final=True)
+    first = first_node(workflow, report)
+    nodes = [first, *built_nodes(first["model_id"], built)]
+    conclude(workflow, report, Outcome(built.folder, built.size, built.reused, nodes), started)
+
+
+def conclude(workflow: Workflow, report: Report, outcome: Outcome, started: float) -> None:
+    try:
+        footprint = str(save_footprint(workflow.name, outcome.nodes))
+    except OSError as error:  # the model is whole, and that is what the exit code tells
+        footprint = f"not saved: {error}"
+    say(f"Model:       {outcome.folder.absolute()}{' (already up to date)' if outcome.reused else ''}")
+    say(f"Size:        {format_size(outcome.size)}")
+    say(f"Time:        {time.time() - started:.1f} s")
+    say(f"Peak memory: {format_size(peak_bytes())}")
+    say(f"Footprint:   {footprint}")
+    if report.running and not report.running.fits:
+        say(f"Note:        {report.running.verdict}")

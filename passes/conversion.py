@@ -1,0 +1,10 @@
+"""The Olive pass StreamingOnnxConversion."""
+
+from olive_ext.steps import conversion
+
+from .base import StreamingPass
+
+
+class StreamingOnnxConversion(StreamingPass):
+    transform = conversion.StreamingOnnxConversion
+    __doc__ = transform.__doc__
