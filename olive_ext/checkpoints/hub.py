@@ -1,14 +1,16 @@
 """Models on the Hugging Face Hub: headers are read in place, and only the files in use are downloaded."""
 
+import io
 import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import huggingface_hub as hub
 from huggingface_hub import constants
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
 from olive_ext.checkpoints.repository import Repository
 from olive_ext.console import say
@@ -18,7 +20,7 @@ from olive_ext.units import KIB
 from olive_ext.weights.blob import Blob, relative_name
 
 _TIMEOUT_SECONDS = 10
-_RANGE_BYTES = 256 * KIB
+_RANGE_BYTES = 64 * KIB
 
 
 def _status(error: Exception) -> int | None:
@@ -57,14 +59,14 @@ class HubFile(Blob):
     def __init__(self, repo: str, commit: str, filename: str) -> None:
         self._repo, self._commit, self._filename = repo, commit, filename
         self.name = f"{repo}/{filename}"
+        self._url = hub.hf_hub_url(repo, filename, revision=commit)
         cached = hub.try_to_load_from_cache(repo, filename, revision=commit)
         self._path = Path(cached) if isinstance(cached, str) else None
         if self._path:
             self.size = self._path.stat().st_size
         else:
             with _explained(repo):
-                url = hub.hf_hub_url(repo, filename, revision=commit)
-                self.size = hub.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS).size or 0
+                self.size = hub.get_hf_file_metadata(self._url, timeout=_TIMEOUT_SECONDS).size or 0
 
     @property
     def stamp(self) -> str:  # type: ignore[override]
@@ -77,15 +79,44 @@ class HubFile(Blob):
     def open(self) -> BinaryIO:
         if self._path:
             return self._path.open("rb")
+        return io.BufferedReader(_Remote(self), _RANGE_BYTES)
+
+    def read_range(self, start: int, stop: int) -> bytes:
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
         with _explained(self._repo):
-            location = f"{self._repo}@{self._commit}/{self._filename}"
-            return hub.HfFileSystem().open(location, "rb", block_size=_RANGE_BYTES, size=self.size)
+            response = get_session().get(self._url, headers=headers, timeout=_TIMEOUT_SECONDS)
+            hf_raise_for_status(response)
+        return bytes(response.content if response.status_code == 206 else response.content[start:stop])
 
     def fetch(self) -> Path:
         if self._path is None:
             with _explained(self._repo):
                 self._path = Path(hub.hf_hub_download(self._repo, self._filename, revision=self._commit))
         return self._path
+
+
+class _Remote(io.RawIOBase):
+    """A file on the Hub, read by ranges. Unlike HfFileSystem, it needs no listing of the repository for each file."""
+
+    def __init__(self, file: HubFile) -> None:
+        self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        stop = min(self._position + len(buffer), self._file.size)
+        data = self._file.read_range(self._position, stop) if stop > self._position else b""
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
 
 
 class HubRepository(Repository):

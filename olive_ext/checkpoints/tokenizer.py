@@ -38,7 +38,7 @@ def _from_ranks(ranks: Blob, target: Path) -> None:
     from tokenizers import processors
     from transformers.convert_slow_tokenizer import TikTokenConverter
 
-    tokenizer = TikTokenConverter(vocab_file=str(ranks.fetch())).converted()
+    tokenizer = TikTokenConverter(vocab_file=str(ranks.fetch()), additional_special_tokens=[]).converted()
     reserved = (f"<|reserved_special_token_{index}|>" for index in range(256))
     tokenizer.add_special_tokens([_LLAMA3_SPECIALS.get(index) or next(reserved) for index in range(256)])
     start = _LLAMA3_SPECIALS[0]

@@ -152,6 +152,7 @@ class _Builder:
         tied = self.weights[HEAD] == self.weights[EMBEDDING]
         logits = e("MatMul", x, e("Transpose", table, perm=[1, 0])) if tied else self.linear("lm_head", x)
         logits = soft_cap(e, self.scaled(logits, decoder.logit_scale), decoder.logit_cap)
+        logits = e("Identity", logits)  # Olive's own quantizer renames an output that comes straight from a MatMul
         shape: list[str | int] = ["batch_size", "sequence_length" if all_logits else 1, decoder.vocab]
         self.graph.outputs.insert(0, _declare(logits, "logits", ir.DataType.FLOAT, shape))
         return self.graph

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import onnx
 import onnx_ir as ir
@@ -102,6 +103,17 @@ def _apply_level(skeleton: Skeleton, level: int, only_level: bool) -> None:
     skeleton.proto = proto
 
 
+def _only_kernels_of(provider: Provider, fusion_class: Any) -> Any:
+    """Leaves out the fusions whose result the provider could not load."""
+    apply = fusion_class.apply
+
+    def apply_if_supported(fusion: Any) -> None:
+        if fusion.fused_op_type not in provider.lacks:
+            apply(fusion)
+
+    return patch.object(fusion_class, "apply", apply_if_supported)
+
+
 def _standardize_norms(model: ir.Model) -> None:
     """The optimizer puts norms in the standard domain that the standard lacks. Their twins pass onnx's checker."""
     e = Emitter(model.graph)
@@ -120,7 +132,7 @@ def _standardize_norms(model: ir.Model) -> None:
 def _use_grouped_query(model: ir.Model, kv_heads: int) -> None:
     mask = next((value for value in model.graph.inputs if value.name == "attention_mask"), None)
     nodes = [node for node in model.graph if operator_of(node) == f"{MICROSOFT}::MultiHeadAttention"]
-    if mask is None or not nodes or any(len(n.inputs) < 8 or n.inputs[3] or len(n.outputs) < 3 for n in nodes):
+    if mask is None or not nodes or any(len(n.inputs) < 8 or n.inputs[3] is not None or len(n.outputs) < 3 for n in nodes):
         raise OliveExtError(
             "'use_gqa' needs an attention_mask input, and attention that is fused to MultiHeadAttention with a cache "
             "and without a bias. This model's is not; leave 'use_gqa' out."
@@ -163,7 +175,7 @@ def optimize_foreign(model: ir.Model, request: Request, provider: Provider) -> i
         if level:
             _apply_level(skeleton, level, request.only_level)
         if not request.only_level:
-            with deferred_weights(skeleton, Fusion), quietly():
+            with deferred_weights(skeleton, Fusion), _only_kernels_of(provider, Fusion), quietly():
                 arguments = model_type, request.num_heads, request.hidden_size, options
                 skeleton.proto = optimizer.optimize_by_fusion(skeleton.proto, *arguments).model
     except (OliveExtError, MemoryError, OSError):

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_ir import DataType, Value
 
 from olive_ext.graph.emit import EXACT, MICROSOFT, Emitter, operator_of, prune, recipe_of, replace, subgraphs_of
+from olive_ext.graph.genai import recorded_decoder
 from olive_ext.graph.providers import Provider
 from olive_ext.graph.types import FLOATS
 from olive_ext.quant.blockwise import Blockwise, Grid, Rounded
@@ -182,14 +183,15 @@ def quantize(
     head_matrices = [site.matrix for site in sites if site.node in heads]
     largest = max((site.matrix.size for site in sites if site.is_embedding), default=0)
     quantizer = _Quantizer(model, scheme, provider)
-    codings = []
+    codings, built = [], recorded_decoder(model) is not None
     for site in sites:
         matrix, bits = site.matrix, scheme.head_bits if site.node in heads else scheme.bits
         if site.is_embedding:
             # Tables of positions and segments are small, and an error in them reaches every token.
             bits = scheme.embedding_bits if matrix.size == largest else 8
             for head in head_matrices:
-                if head.shape == matrix.shape and comparer.same(head, matrix):
+                # The builder has given a tied pair one recipe; an exporter may have stored it twice.
+                if head == matrix or (not built and head.shape == matrix.shape and comparer.same(head, matrix)):
                     matrix, bits = head, scheme.head_bits
         coding = quantizer.coding(matrix, bits, site.dtype)
         quantizer.e.before(site.node)

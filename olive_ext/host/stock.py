@@ -27,7 +27,7 @@ def _stamps_in(options: Any) -> Iterator[str]:
     elif isinstance(options, str) and 0 < len(options) < 255 and "\0" not in options:
         path = Path(options)
         files = [path] if path.is_file() else sorted(path.glob("*")) if path.is_dir() else []
-        yield from (stamp(file) for file in files if file.is_file())
+        yield from (stamp(file) for file in files if file.is_file() and file.suffix != ".lock")
 
 
 class StockRunner:

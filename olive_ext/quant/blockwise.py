@@ -30,8 +30,8 @@ def pack(codes: np.ndarray, bits: int) -> np.ndarray:
     """Rows of codes as bytes, the first of two 4-bit codes in the low half, each row ending on a whole byte."""
     if bits == 8:
         return codes
-    even = np.pad(codes, ((0, 0), (0, 1))) if codes.shape[1] % 2 else np.ascontiguousarray(codes)
-    pairs = even.view(np.uint16)
+    even = np.pad(codes, ((0, 0), (0, 1))) if codes.shape[1] % 2 else codes
+    pairs = np.ascontiguousarray(even).view(np.uint16)
     return (pairs | (pairs >> 4)).astype(np.uint8)
 
 
@@ -53,7 +53,7 @@ class Blockwise(Joint):
 
     def padded(self, matrix: np.ndarray) -> np.ndarray:
         missing = self.grid.blocks * self.grid.block - matrix.shape[1]
-        return np.pad(matrix, ((0, 0), (0, missing))) if missing else np.ascontiguousarray(matrix)
+        return np.ascontiguousarray(np.pad(matrix, ((0, 0), (0, missing))) if missing else matrix)
 
     def stored_scales(self, scales: np.ndarray) -> np.ndarray:
         return arrays.to_float16(scales) if self.grid.scale_dtype == arrays.FLOAT16 else scales

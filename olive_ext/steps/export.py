@@ -121,8 +121,7 @@ class _Flat(torch.nn.Module):
         super().__init__()
         self.model = model
         config, takes = model.config, inspect.signature(model.forward).parameters
-        causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-        self.generates = causal is type(model) and "past_key_values" in takes
+        self.generates = model.can_generate()
         batch, new, past, total = (
             torch.export.Dim(name)
             for name in ("batch_size", "sequence_length", "past_sequence_length", "total_sequence_length")

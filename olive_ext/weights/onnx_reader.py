@@ -14,8 +14,11 @@ from olive_ext.weights import wire
 from olive_ext.weights.blob import Blob
 from olive_ext.weights.recipe import InMemory, Recipe, Stored
 from olive_ext.weights.skeleton import SMALL_TENSOR, Weight
+from olive_ext.weights.values import Finite
 
 _THIS_FILE = "#"
+# Other float tensors may be masks, where infinity is meant.
+_TAKE_LEARNED_WEIGHTS = ("MatMul", "Gemm", "Conv", "Gather", "Transpose", "Attention", "MatMulNBits")
 _HELD_AS_RECIPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
@@ -94,6 +97,10 @@ def read_model(blob: Blob, sibling: Callable[[str], Blob]) -> ir.Model:
                     tensor = ir.Tensor(tensor.numpy())
                 node.attributes[attribute.name] = ir.AttrTensor(attribute.name, tensor)
     gather_weights(model)
+    for name, value in model.graph.initializers.items():
+        learned = any(node.op_type in _TAKE_LEARNED_WEIGHTS for node in value.consumers())
+        if learned and isinstance(value.const_value, Weight) and value.const_value.dtype in _HELD_AS_RECIPES:
+            value.const_value = Weight(Finite(value.const_value.recipe), name)
     return model
 
 

@@ -67,7 +67,8 @@ class Cast(Derived):
         if arrays.magnitude(values) <= arrays.FLOAT16_MAX:
             return arrays.to_float16(values)
         values = arrays.to_float32(values)
-        peak = float(np.abs(values[~(np.abs(values) >= _MASK_MAGNITUDE)]).max(initial=0))
+        may_be_mask = not self.source.inputs  # what is learned has been wrapped in Finite
+        peak = arrays.magnitude(values[~(np.abs(values) >= _MASK_MAGNITUDE)] if may_be_mask else values)
         if math.isnan(peak):
             raise not_finite(self)
         if peak > arrays.FLOAT16_MAX:

@@ -38,6 +38,13 @@ def read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
+def _write_whole(path: Path, document: Mapping[str, Any]) -> Path:
+    draft = path.with_suffix(".draft")
+    draft.write_bytes(dump_json(document))
+    flush_to_disk(draft)
+    return draft.replace(path)
+
+
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
     """Holds Ctrl-C and termination back until the block is over."""
@@ -85,19 +92,20 @@ class ModelFolder:
         self.path = path
         self._work = path / _WORK
         self._new, self._old = self._work / "new", self._work / "old"
+        self._journal = self._work / "journal.json"
 
     @contextmanager
     def held(self) -> Iterator[None]:
         """Lock the folder, and finish or clear away what a killed run left."""
         with locked(self.path):
-            if (self._new / MANIFEST).is_file():
+            if self._journal.is_file():
                 with _uninterrupted():
                     self._move_in()
             self._clear()
             yield
 
     def _clear(self) -> None:
-        (self._new / MANIFEST).unlink(missing_ok=True)  # first, so that a half-cleared staging is never taken as whole
+        self._journal.unlink(missing_ok=True)  # first, so that a half-cleared staging is never taken as whole
         if self._work.exists():
             shutil.rmtree(self._work, ignore_errors=True)
 
@@ -139,41 +147,42 @@ class ModelFolder:
                 flush_to_disk(self._new / name)
             digest = digests.get(name) or content_digest(self._new / name)
             files[name] = {"size": (self._new / name).stat().st_size, "xxh3_128": digest}
-        draft = self._work / MANIFEST
-        draft.write_bytes(dump_json({"format": FORMAT, **facts, "files": files}))
-        flush_to_disk(draft)
+        _write_whole(self._new / MANIFEST, {"format": FORMAT, **facts, "files": files})
         with _uninterrupted():
-            draft.replace(self._new / MANIFEST)
+            _write_whole(self._journal, {"format": FORMAT, "files": files, "earlier": self.files()})
             self._move_in()
             self._clear()
 
     def _move_in(self) -> None:
         """Every step can be repeated, so the next run finishes what a killed one began."""
-        wanted, earlier = read_manifest(self._new / MANIFEST)["files"], self.files()
+        journal = read_manifest(self._journal)
+        wanted, earlier = journal["files"], [relative_name(name, str(self._journal)) for name in journal["earlier"]]
         waiting = [name for name in wanted if (self._new / name).is_file()]
         graphs = [name for name in waiting if name.endswith(".onnx")]
+        fresh = [name for name in waiting if name not in graphs and not (self.path / name).exists()]
         changed = [
             name
             for name in waiting
-            if (self.path / name).exists() and name not in graphs and not self._same(name, wanted[name])
+            if name not in (*graphs, *fresh) and not filecmp.cmp(self.path / name, self._new / name, shallow=False)
         ]
-        old_graphs = [name for name in dict.fromkeys([*earlier, *graphs]) if name.endswith(".onnx")]
+        obsolete = [name for name in earlier if name not in wanted]
         done: list[tuple[Path, Path]] = []
 
         def move(source: Path, target: Path) -> None:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            source.replace(target)
-            done.append((source, target))
+            if source.exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                source.replace(target)
+                done.append((source, target))
 
         try:
-            for name in waiting:
-                if name not in graphs and not (self.path / name).exists():
-                    move(self._new / name, self.path / name)
             if changed or len(graphs) > 1:
-                for name in [*(g for g in old_graphs if g in graphs or g not in wanted), *changed]:
-                    if (self.path / name).exists():
-                        move(self.path / name, self._old / name)
-            for name in (*changed, *graphs):
+                for name in (*graphs, *(name for name in obsolete if name.endswith(".onnx"))):
+                    move(self.path / name, self._old / name)
+            for name in (*fresh, *changed, MANIFEST):
+                if (self._new / name).exists():
+                    move(self.path / name, self._old / name)
+                    move(self._new / name, self.path / name)
+            for name in graphs:
                 move(self._new / name, self.path / name)
         except OSError as error:
             for source, target in reversed(done):
@@ -184,22 +193,14 @@ class ModelFolder:
                     "Close the program that has it open, or choose another -o."
                 ) from error
             raise
-        self._retire([name for name in earlier if name not in wanted])
-
-    def _same(self, name: str, entry: Mapping[str, Any]) -> bool:
-        path = self.path / name
-        return path.stat().st_size == entry["size"] and filecmp.cmp(path, self._new / name, shallow=False)
+        self._retire(sorted(obsolete, key=lambda name: not name.endswith(".onnx")))
 
     def _retire(self, obsolete: list[str]) -> None:
-        manifest, in_use = read_manifest(self._new / MANIFEST), {}
         for name in obsolete:
             try:
                 (self.path / name).unlink(missing_ok=True)
             except PermissionError:  # Windows, while a server has the old data mapped
-                in_use[name] = {"obsolete": True}
+                manifest = read_manifest(self.path / MANIFEST)
+                manifest["files"][name] = {"obsolete": True}
+                _write_whole(self._work / MANIFEST, manifest).replace(self.path / MANIFEST)
                 say(f"{self.path / name} is still in use; the next build there removes it.")
-        if in_use:
-            manifest["files"] |= in_use
-            (self._work / MANIFEST).write_bytes(dump_json(manifest))
-            (self._work / MANIFEST).replace(self._new / MANIFEST)
-        (self._new / MANIFEST).replace(self.path / MANIFEST)

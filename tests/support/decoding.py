@@ -128,7 +128,9 @@ def genai_tokens(folder, prompt, count):
 def genai_encode(folder, text):
     import onnxruntime_genai as genai
 
-    return genai.Tokenizer(genai.Model(str(folder))).encode(text).tolist()
+    tokenizer = genai.Tokenizer(genai.Model(str(folder)))
+    tokenizer.update_options(add_special_tokens="true")
+    return tokenizer.encode(text).tolist()
 
 
 def torch_tokens(model, prompt, count):

@@ -1,5 +1,6 @@
 """Running workflows, in this process and as commands."""
 
+import hashlib
 import json
 import os
 import subprocess
@@ -78,8 +79,13 @@ def command(program, *arguments, env=None, **options):
     )
 
 
+def digest(data):
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
 def contents(folder):
-    return {p.relative_to(folder).as_posix(): p.is_file() and p.read_bytes() for p in Path(folder).rglob("*")}
+    """A digest of each file, and False for each folder."""
+    return {p.relative_to(folder).as_posix(): p.is_file() and digest(p.read_bytes()) for p in Path(folder).rglob("*")}
 
 
 def last_footprint():

@@ -1,0 +1,184 @@
+"""Graphs that the builder did not make: their storage, their operators and their subgraphs."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+import transformers
+from onnx import TensorProto, helper, numpy_helper
+from support import checkpoints, decoding
+from support.decoding import error, operators, session
+from support.workflows import CONVERT, HALF, MERGE, OPTIMIZE, QUANTIZE, build, run
+
+from olive_ext.errors import OliveExtError
+
+RNG = np.random.default_rng(0)
+FEED = {"ids": RNG.integers(0, 50, (2, 7)), "flag": np.array(True)}
+WEIGHTS = {
+    name: (RNG.standard_normal(shape) / 6).astype(np.float32)
+    for name, shape in {"table": (50, 37), "a": (37, 70), "b": (45, 70), "bias": (45,), "c": (45, 21), "d": (45, 21)}.items()
+}
+
+
+def value(name, shape, kind=TensorProto.FLOAT):
+    return helper.make_tensor_value_info(name, kind, shape)
+
+
+def sample_model(opset=17):
+    """An embedding, a MatMul, a Gemm and an If, with widths that no block divides and weights in every kind of place."""
+    tensor = {name: numpy_helper.from_array(array, name) for name, array in WEIGHTS.items()}
+    tensor["a"] = helper.make_tensor("a", TensorProto.FLOAT, (37, 70), WEIGHTS["a"].ravel())  # in float_data
+    then = [helper.make_node("MatMul", ["g", "c"], ["t"], "then")]
+    otherwise = [helper.make_node("Constant", [], ["d"], value=tensor["d"]), helper.make_node("MatMul", ["g", "d"], ["e"])]
+    nodes = [
+        helper.make_node("Gather", ["table", "ids"], ["x"], "embed"),
+        helper.make_node("MatMul", ["x", "a"], ["m"], "first"),
+        helper.make_node("Flatten", ["m"], ["f"], axis=2),
+        helper.make_node("Gemm", ["f", "b", "bias"], ["g"], "gemm", transB=1, alpha=0.5, beta=2.0),
+        helper.make_node(
+            "If",
+            ["flag"],
+            ["y"],
+            then_branch=helper.make_graph(then, "then", [], [value("t", ["n", 21])], [tensor["c"]]),
+            else_branch=helper.make_graph(otherwise, "else", [], [value("e", ["n", 21])]),
+        ),
+    ]
+    inputs = [value("ids", ["b", "s"], TensorProto.INT64), value("flag", [], TensorProto.BOOL)]
+    graph = helper.make_graph(nodes, "g", inputs, [value("y", ["n", 21])], [tensor[n] for n in ("table", "a", "b", "bias")])
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8)
+
+
+def save(model, path="in/model.onnx", **options):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    onnx.save(model, path, **options)
+    return Path(path)
+
+
+def difference(folder):
+    onnx.checker.check_model(folder / "model.onnx")
+    original, result = session(save(sample_model(), "original.onnx")), session(folder)
+    feeds = [FEED | {"flag": np.array(flag)} for flag in (True, False)]
+    return max(error(result.run(None, feed)[0].astype("f4"), original.run(None, feed)[0]) for feed in feeds)
+
+
+@pytest.mark.parametrize("storage", ["inline", "one file", "many files", "hub links"])
+def test_every_kind_of_storage(storage):
+    external = {"save_as_external_data": True, "convert_attribute": True, "size_threshold": 0}
+    options = {"inline": {}, "many files": external | {"all_tensors_to_one_file": False}}.get(storage, external)
+    path = save(sample_model(), location="weights", **options)
+    if storage == "hub links":
+        if os.name == "nt":
+            pytest.skip("links need a privilege")
+        snapshot = Path("models--a--b/snapshots/0/onnx")
+        snapshot.mkdir(parents=True)
+        for file in Path("in").rename("models--a--b/blobs").iterdir():
+            (snapshot / file.name).symlink_to(f"../../../blobs/{file.name}")
+        path = snapshot.parent
+    assert difference(build(path, OPTIMIZE)) < 1e-6
+    assert difference(run("onnx_int8", path)) < 3e-2
+
+
+@pytest.mark.parametrize("provider", ["CPU", "Dml"])
+@pytest.mark.parametrize("opset", [11, 21])
+@pytest.mark.parametrize(
+    ("passes", "limit"),
+    [([QUANTIZE | {"bits": 8}], 3e-2), ([QUANTIZE], 0.3), ([HALF], 3e-3), ([HALF, QUANTIZE | {"bits": 8}], 3e-2)],
+)
+def test_products_embeddings_and_subgraphs(provider, opset, passes, limit):
+    folder = build(save(sample_model(opset)), *passes, provider=provider)
+    assert difference(folder) < limit
+    left = {tensor.data_type for tensor in decoding.graph_of(folder).initializer if np.prod(tensor.dims) > 500}
+    assert left <= ({TensorProto.FLOAT16} if passes == [HALF] else {TensorProto.UINT8})
+
+
+def test_lists_of_nodes():
+    path = save(sample_model())
+    kept = build(path, QUANTIZE | {"nodes_to_exclude": ["gemm", "th*"]})
+    assert (operators(kept)["Gemm"], operators(kept)["MatMul"], operators(kept)["MatMulNBits"]) == (1, 1, 2)
+    assert [node.name for node in decoding.nodes(build(path, QUANTIZE | {"nodes_to_include": ["then"]}), "MatMulNBits")] == ["then"]
+    folder = build(path, HALF | {"opt_level": 0, "force_fp32_ops": ["Gemm"], "force_fp32_nodes": ["then"]})
+    types = {tuple(tensor.dims): tensor.data_type for tensor in decoding.graph_of(folder).initializer}
+    assert (types[45, 70], types[37, 70]) == (TensorProto.FLOAT, TensorProto.FLOAT16)
+    assert difference(folder) < 3e-3
+
+
+def test_int32_inputs():
+    folder = build(save(sample_model()), OPTIMIZE | {"input_int32": True})
+    (found,) = session(folder).run(None, FEED | {"ids": FEED["ids"].astype(np.int32)})
+    assert error(found, session("in").run(None, FEED)[0]) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [("escape", "outside the model's folder"), ("delete", "is missing"), ("cut", "cut short"), ("pointer", "LFS")],
+)
+def test_bad_external_data(change, message):
+    path, data = save(sample_model(), save_as_external_data=True, location="weights"), Path("in/weights")
+    if change == "escape":
+        data.rename("abcd")
+        path.write_bytes(path.read_bytes().replace(b"weights", b"../abcd"))
+    elif change == "delete":
+        data.unlink()
+    else:
+        data.write_bytes(data.read_bytes()[:-9] if change == "cut" else b"version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(OliveExtError, match=message):
+        build(path, QUANTIZE)
+
+
+@pytest.mark.parametrize("step", [QUANTIZE, OPTIMIZE, HALF])
+def test_a_weight_that_is_not_finite(step):
+    model = sample_model()
+    model.graph.initializer[2].CopyFrom(numpy_helper.from_array(np.full((45, 70), np.inf, "f4"), "b"))
+    with pytest.raises(OliveExtError, match=r"'b'.*NaN or infinite"):
+        build(save(model), step)
+
+
+def test_what_directml_lacks_is_caught_at_build_time():
+    model = sample_model(22)
+    model.graph.node[2].input[0] = "odd"
+    model.graph.node.insert(2, helper.make_node("Mish", ["m"], ["odd"], "activation"))
+    with pytest.raises(OliveExtError, match=r"Mish does not exist \(activation\); opset 22 is above 21"):
+        build(save(model), QUANTIZE, provider="Dml")
+
+
+def test_one_graph_without_a_cache_cannot_be_merged():
+    with pytest.raises(OliveExtError, match="one decoder without past inputs and one with"):
+        build(save(sample_model()), MERGE)
+
+
+def test_use_gqa_on_a_graph_with_multi_head_attention(tmp_path):
+    made = checkpoints.make(tmp_path / "source", "llama", num_key_value_heads=4)
+    path = build(made.path, CONVERT, OPTIMIZE | {"use_gqa": False}, output="mha") / "model.onnx"
+    model = onnx.load(path, load_external_data=False)
+    model.ClearField("metadata_props")
+    onnx.save(model, path)
+    folder = build(path, OPTIMIZE | {"use_gqa": True, "opt_level": 0})
+    assert operators(folder)["GroupQueryAttention"] == 2 and decoding.logit_error(folder, made.model) < 1e-4
+
+
+def test_gpt2_through_torchs_exporter(tmp_path):
+    config = transformers.GPT2Config(vocab_size=320, n_embd=64, n_layer=2, n_head=4, n_positions=64)
+    model = checkpoints.randomize(transformers.GPT2LMHeadModel(config))
+    model.save_pretrained(tmp_path / "gpt2")
+    folder = build(tmp_path / "gpt2", CONVERT)
+    onnx.checker.check_model(folder / "model.onnx")
+    assert decoding.logit_error(folder, model) < 1e-4
+    assert decoding.weight_bytes(folder) < 4 * model.num_parameters() * 1.05
+    assert os.fsencode(Path(torch.__file__).parent) not in (folder / "model.onnx").read_bytes()
+    assert decoding.logit_error(build(folder, HALF, QUANTIZE | {"bits": 8}, output="small"), model) < 0.1
+
+
+def test_bert_through_torchs_exporter(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+    model = checkpoints.randomize(transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=320, **sizes)))
+    model.save_pretrained(tmp_path / "bert")
+    ids = decoding.tokens(batch=3)
+    feed = {"input_ids": ids, "attention_mask": (np.arange(20) < [[20], [9], [14]]) * 1, "token_type_ids": ids % 2}
+    feed = {name: array.astype(np.int64) for name, array in feed.items()}
+    expected = model(**{name: torch.from_numpy(array) for name, array in feed.items()}).logits.detach().numpy()
+    folder = build(tmp_path / "bert", CONVERT, OPTIMIZE)
+    assert error(session(folder).run(None, feed)[0], expected) < 1e-4
+    assert error(session(build(folder, HALF, output="half")).run(None, feed)[0].astype("f4"), expected) < 2e-2
