@@ -17,6 +17,7 @@ _KEYS = (
     *("vocab_size", "max_position_embeddings"),
 )
 SHAPES = {
+    "1.7B-8-layers": (2048, 8192, 8, 32, 32, 49152, 8192),  # SmolLM2
     "7B": (4096, 11008, 32, 32, 32, 32000, 4096),  # Llama 2
     "70B-3-layers": (8192, 28672, 3, 64, 8, 128256, 8192),  # Llama 3
     "70B-empty": (8192, 28672, 80, 64, 8, 128256, 8192),  # a sparse file, for the preflight

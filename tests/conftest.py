@@ -4,6 +4,7 @@ os.environ.update(CI="1", ORT_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="fal
 
 import pytest
 import torch
+
 from support import checkpoints
 
 torch.set_num_threads(1)

@@ -9,17 +9,24 @@ import pytest
 import torch
 import transformers
 from onnx import TensorProto, helper, numpy_helper
+
+from olive_ext.errors import OliveExtError
 from support import checkpoints, decoding
 from support.decoding import error, operators, session
 from support.workflows import CONVERT, HALF, MERGE, OPTIMIZE, QUANTIZE, build, run
-
-from olive_ext.errors import OliveExtError
 
 RNG = np.random.default_rng(0)
 FEED = {"ids": RNG.integers(0, 50, (2, 7)), "flag": np.array(True)}
 WEIGHTS = {
     name: (RNG.standard_normal(shape) / 6).astype(np.float32)
-    for name, shape in {"table": (50, 37), "a": (37, 70), "b": (45, 70), "bias": (45,), "c": (45, 21), "d": (45, 21)}.items()
+    for name, shape in {
+        "table": (50, 37),
+        "a": (37, 70),
+        "b": (45, 70),
+        "bias": (45,),
+        "c": (45, 21),
+        "d": (45, 21),
+    }.items()
 }
 
 
@@ -32,7 +39,10 @@ def sample_model(opset=17):
     tensor = {name: numpy_helper.from_array(array, name) for name, array in WEIGHTS.items()}
     tensor["a"] = helper.make_tensor("a", TensorProto.FLOAT, (37, 70), WEIGHTS["a"].ravel())  # in float_data
     then = [helper.make_node("MatMul", ["g", "c"], ["t"], "then")]
-    otherwise = [helper.make_node("Constant", [], ["d"], value=tensor["d"]), helper.make_node("MatMul", ["g", "d"], ["e"])]
+    otherwise = [
+        helper.make_node("Constant", [], ["d"], value=tensor["d"]),
+        helper.make_node("MatMul", ["g", "d"], ["e"]),
+    ]
     nodes = [
         helper.make_node("Gather", ["table", "ids"], ["x"], "embed"),
         helper.make_node("MatMul", ["x", "a"], ["m"], "first"),
@@ -47,7 +57,9 @@ def sample_model(opset=17):
         ),
     ]
     inputs = [value("ids", ["b", "s"], TensorProto.INT64), value("flag", [], TensorProto.BOOL)]
-    graph = helper.make_graph(nodes, "g", inputs, [value("y", ["n", 21])], [tensor[n] for n in ("table", "a", "b", "bias")])
+    graph = helper.make_graph(
+        nodes, "g", inputs, [value("y", ["n", 21])], [tensor[n] for n in ("table", "a", "b", "bias")]
+    )
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8)
 
 
@@ -98,7 +110,9 @@ def test_lists_of_nodes():
     path = save(sample_model())
     kept = build(path, QUANTIZE | {"nodes_to_exclude": ["gemm", "th*"]})
     assert (operators(kept)["Gemm"], operators(kept)["MatMul"], operators(kept)["MatMulNBits"]) == (1, 1, 2)
-    assert [node.name for node in decoding.nodes(build(path, QUANTIZE | {"nodes_to_include": ["then"]}), "MatMulNBits")] == ["then"]
+    assert [
+        node.name for node in decoding.nodes(build(path, QUANTIZE | {"nodes_to_include": ["then"]}), "MatMulNBits")
+    ] == ["then"]
     folder = build(path, HALF | {"opt_level": 0, "force_fp32_ops": ["Gemm"], "force_fp32_nodes": ["then"]})
     types = {tuple(tensor.dims): tensor.data_type for tensor in decoding.graph_of(folder).initializer}
     assert (types[45, 70], types[37, 70]) == (TensorProto.FLOAT, TensorProto.FLOAT16)

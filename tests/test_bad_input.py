@@ -9,8 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import checkpoints
-from support.workflows import CONVERT, HALF, OPTIMIZE, QUANTIZE, build, contents, document, run
 
 from olive_ext.checkpoints.safetensors import read_safetensors
 from olive_ext.checkpoints.torch_archive import read_torch_archive
@@ -18,6 +16,8 @@ from olive_ext.errors import OliveExtError
 from olive_ext.weights.blob import LocalFile
 from olive_ext.weights.onnx_reader import read_model
 from olive_ext.workflow.file import find_workflow, read_workflow
+from support import checkpoints
+from support.workflows import CONVERT, HALF, OPTIMIZE, QUANTIZE, build, contents, document, run
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -52,7 +52,10 @@ def test_damaged_files(own_llama, name, change, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"intermediate_size": 128}, r"gate_proj.weight' has the shape \[96, 64\], but the config calls for \[128, 64\]"),
+        (
+            {"intermediate_size": 128},
+            r"gate_proj.weight' has the shape \[96, 64\], but the config calls for \[128, 64\]",
+        ),
         ({"num_hidden_layers": 3}, "lacks 'model.layers.2"),
         ({"num_hidden_layers": 1}, "holds 'model.layers.1"),
         ({"num_hidden_layers": 10**9}, "the limit is 1024"),
@@ -195,7 +198,9 @@ def test_workflows(llama, workflow, message):
 
 def test_input_model_settings(llama):
     model = {"type": "HfModel", "model_path": str(llama.path)}
-    refused("cannot honour the input model's 'io_config'", document(CONVERT, input_model=model | {"io_config": {"a": 1}}))
+    refused(
+        "cannot honour the input model's 'io_config'", document(CONVERT, input_model=model | {"io_config": {"a": 1}})
+    )
     refused("Did you mean 'adapter_path'", document(CONVERT, input_model=model | {"adapter_pth": "x"}))
     refused("no 'input_model'", document(CONVERT))
     refused("There is no folder", document(CONVERT), llama.path.with_name("nowhere"))

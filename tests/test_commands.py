@@ -10,10 +10,10 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import checkpoints
-from support.workflows import CONVERT, QUANTIZE, command, command_line, contents, document, run, saved
 
 from olive_ext.workflow.file import shipped_workflows
+from support import checkpoints
+from support.workflows import CONVERT, QUANTIZE, command, command_line, contents, document, run, saved
 
 COMMANDS = [("olive", "run", "--config"), ("olive-ext", "run")]
 
@@ -47,7 +47,9 @@ def test_a_traceback_on_request():
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
-@pytest.mark.parametrize(("stop", "code", "message"), [(9, 137, "memory runs out"), (signal.SIGINT, 130, "Interrupted")])
+@pytest.mark.parametrize(
+    ("stop", "code", "message"), [(9, 137, "memory runs out"), (signal.SIGINT, 130, "Interrupted")]
+)
 def test_a_worker_that_is_stopped_is_reported(tmp_path, stop, code, message):
     made = checkpoints.make(tmp_path / "large", "llama", vocab_size=100_000)
     line = command_line("olive-ext", "run", "llama_v2_dml", "-m", made.path, "-o", "out")
@@ -71,7 +73,9 @@ def test_nothing_reports_home():
         "assert telemetry._logger is None and os.environ['ORT_DISABLE_TELEMETRY'] == '1'\n"
     )
     environment = {key: value for key, value in os.environ.items() if key not in ("CI", "ORT_DISABLE_TELEMETRY")}
-    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, stdin=subprocess.DEVNULL)
+    result = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, stdin=subprocess.DEVNULL
+    )
     assert result.returncode == 0, result.stderr
 
 

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import checkpoints, decoding
-from support.decoding import logit_error
-from support.workflows import CONVERT, HALF, OPTIMIZE, build, run
 
 from olive_ext.checkpoints.describe import describe
 from olive_ext.checkpoints.families import FAMILIES
 from olive_ext.checkpoints.rope import ROPE_TYPES
+from support import checkpoints, decoding
+from support.decoding import logit_error
+from support.workflows import CONVERT, HALF, OPTIMIZE, build, run
 
 
 def rope(kind, **settings):
@@ -46,7 +46,10 @@ CASES = {
     "phi3": ("phi3", {"sliding_window": 7, "original_max_position_embeddings": 64}),
     "phi3-longrope": ("phi3", long_rope(8)),
     "phi4-partial-longrope": ("phi3", {"partial_rotary_factor": 0.75} | long_rope(6)),
-    "phi4-partial": ("phi3", {"partial_rotary_factor": 0.5, "hidden_size": 128, "original_max_position_embeddings": 64}),
+    "phi4-partial": (
+        "phi3",
+        {"partial_rotary_factor": 0.5, "hidden_size": 128, "original_max_position_embeddings": 64},
+    ),
     "gemma": ("gemma", {"head_dim": 32, "num_key_value_heads": 1}),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3": ("gemma3_text", GEMMA | {"sliding_window_pattern": 2} | rope("linear", factor=8.0)),
@@ -81,7 +84,10 @@ def test_int4_workflows_and_tokenizer(case, tmp_path):
     made = checkpoints.make(tmp_path / "source", CASES[case][0], **CASES[case][1])
     for workflow in ("llama_v2_cpu", "llama_v2_dml", "llama_v2_cuda"):
         ids = decoding.tokens()
-        found, expected = decoding.onnx_logits(run(workflow, made.path, workflow), ids), decoding.torch_logits(made.model, ids)
+        found, expected = (
+            decoding.onnx_logits(run(workflow, made.path, workflow), ids),
+            decoding.torch_logits(made.model, ids),
+        )
         assert np.corrcoef(found.ravel(), expected.ravel())[0, 1] > 0.9
     assert len(decoding.genai_tokens("llama_v2_cpu", [5, 6, 7], 4)) > 0
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(made.path)
@@ -112,7 +118,9 @@ def test_random_config_combinations(seed, tmp_path):
         settings["sliding_window"] = rng.randrange(2, 15)
     if model_type in ("llama", "qwen3", "granite"):
         settings["attention_bias"] = rng.random() < 0.5
-    made = checkpoints.make(tmp_path / "source", model_type, rng.choice([torch.float16, torch.bfloat16]), seed, **settings)
+    made = checkpoints.make(
+        tmp_path / "source", model_type, rng.choice([torch.float16, torch.bfloat16]), seed, **settings
+    )
     for provider in ("CPU", "Dml"):
         assert logit_error(build(made.path, CONVERT, OPTIMIZE, provider=provider, output=provider), made.model) < 1e-4
 

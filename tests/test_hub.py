@@ -3,6 +3,7 @@
 import json
 
 import pytest
+
 from support import checkpoints
 from support.hub import Hub
 from support.workflows import command, contents, run

@@ -11,11 +11,11 @@ import psutil
 import pytest
 import torch
 import transformers
+
+from olive_ext.errors import OliveExtError
 from support import checkpoints, decoding
 from support.decoding import error, logit_error, operators
 from support.workflows import CONVERT, HALF, MERGE, OPTIMIZE, QUANTIZE, build, contents, last_footprint, run
-
-from olive_ext.errors import OliveExtError
 
 PAIR = CONVERT | {"decoder_pair": True}
 
@@ -73,7 +73,9 @@ def test_each_pass_alone_gives_the_bytes_of_the_chain(llama):
     assert (folder / "tokenizer.json").exists()
 
 
-@pytest.mark.parametrize("passes", [[CONVERT, QUANTIZE | {"bits": 8}, HALF], [CONVERT | {"torch_dtype": "float16"}, HALF]])
+@pytest.mark.parametrize(
+    "passes", [[CONVERT, QUANTIZE | {"bits": 8}, HALF], [CONVERT | {"torch_dtype": "float16"}, HALF]]
+)
 def test_passes_in_another_order_still_fuse(llama, passes):
     folder = build(llama.path, *passes, provider="Dml")
     assert operators(folder)["GroupQueryAttention"] == 2
@@ -145,7 +147,9 @@ def test_tied_weights_saved_under_either_name(tmp_path, kept):
 
 def test_bytes_do_not_depend_on_threads(tmp_path):
     made = checkpoints.make(tmp_path / "source", "llama", torch.bfloat16, vocab_size=40_000)
-    one, five = (build(made.path, CONVERT, HALF, QUANTIZE | {"threads": n}, provider="Dml", output=f"t{n}") for n in (1, 5))
+    one, five = (
+        build(made.path, CONVERT, HALF, QUANTIZE | {"threads": n}, provider="Dml", output=f"t{n}") for n in (1, 5)
+    )
     assert contents(one) == contents(five)
 
 

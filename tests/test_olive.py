@@ -12,15 +12,15 @@ from olive.passes.onnx.conversion import OnnxConversion
 from olive.passes.onnx.optimum_merging import OptimumMerging
 from olive.passes.onnx.rtn_quantization import OnnxBlockWiseRtnQuantization
 from olive.passes.onnx.transformer_optimization import OrtTransformersOptimization
-from support import decoding
-from support.decoding import logit_error, operators
-from support.workflows import CONVERT, HALF, MERGE, OPTIMIZE, QUANTIZE, build, contents, document, last_footprint, run
 
 from olive_ext.errors import OliveExtError
 from olive_ext.passes.conversion import StreamingOnnxConversion
 from olive_ext.passes.optimization import StreamingOrtTransformersOptimization
 from olive_ext.passes.quantization import StreamingQuantization
 from olive_ext.steps.registry import TRANSFORMS
+from support import decoding
+from support.decoding import logit_error, operators
+from support.workflows import CONVERT, HALF, MERGE, OPTIMIZE, QUANTIZE, build, contents, document, last_footprint, run
 
 CPU = AcceleratorSpec("cpu", "CPUExecutionProvider")
 RTN = {"type": "OnnxBlockWiseRtnQuantization", "bits": 8, "block_size": 32, "is_symmetric": False}
@@ -56,7 +56,8 @@ def test_olives_python_api_gives_the_bytes_of_the_command(llama):
 
 
 @pytest.mark.parametrize(
-    "passes", [[CONVERT, OPTIMIZE, RTN], [CONVERT, RTN, OPTIMIZE], [CONVERT, PEEPHOLE, OPTIMIZE, QUANTIZE | {"bits": 8}]]
+    "passes",
+    [[CONVERT, OPTIMIZE, RTN], [CONVERT, RTN, OPTIMIZE], [CONVERT, PEEPHOLE, OPTIMIZE, QUANTIZE | {"bits": 8}]],
 )
 def test_stock_passes_before_and_after(llama, passes):
     folder = build(llama.path, *passes)
@@ -136,13 +137,20 @@ def test_the_options_of_olives_old_directml_llama_example(llama):
     )
     storage = {"save_as_external_data": True, "all_tensors_to_one_file": True}
     optimize = {"model_type": "gpt2", "opt_level": 0, "float16": True, "use_gpu": True, "keep_io_types": False}
-    optimize |= {"num_heads": 4, "hidden_size": 64, "optimization_options": switches, "force_fp32_ops": ["RandomNormalLike"]}
+    optimize |= {
+        "num_heads": 4,
+        "hidden_size": 64,
+        "optimization_options": switches,
+        "force_fp32_ops": ["RandomNormalLike"],
+    }
     passes = [
         CONVERT | {"config": {"target_opset": 14, "torch_dtype": "float32", "decoder_pair": True, **storage}},
         OPTIMIZE | {"config": optimize | storage},
         MERGE | {"config": {"strict": False, **storage}},
     ]
-    workflow = document(*passes, provider="Dml", input_model={"type": "HfModel", "config": {"model_path": str(llama.path)}})
+    workflow = document(
+        *passes, provider="Dml", input_model={"type": "HfModel", "config": {"model_path": str(llama.path)}}
+    )
     workflow["engine"] = {"target": workflow.pop("target"), "evaluate_input_model": False, "cache_dir": "cache"}
     folder = run(workflow)
     assert operators(folder)["If"] == 1 and operators(folder)["MultiHeadAttention"] == 4

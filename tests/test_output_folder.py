@@ -13,14 +13,14 @@ import time
 from pathlib import Path
 
 import pytest
-from support import checkpoints
-from support.decoding import logit_error
-from support.workflows import CONVERT, QUANTIZE, build, command_line, contents, digest, last_footprint, run
 
 from olive_ext.cli.failures import exit_code_of
 from olive_ext.errors import OliveExtError
 from olive_ext.stamps import content_digest
 from olive_ext.workflow import cache
+from support import checkpoints
+from support.decoding import logit_error
+from support.workflows import CONVERT, QUANTIZE, build, command_line, contents, digest, last_footprint, run
 
 posix = pytest.mark.skipif(os.name == "nt", reason="needs POSIX processes")
 

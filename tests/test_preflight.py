@@ -8,8 +8,6 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from support import checkpoints
-from support.workflows import CONVERT, command, contents, document, last_footprint, run, workflow_of
 
 from olive_ext.checkpoints.describe import describe
 from olive_ext.preflight import machine, needs, report
@@ -17,6 +15,8 @@ from olive_ext.preflight.gpus import Gpu, from_sysfs
 from olive_ext.units import GIB, MIB
 from olive_ext.weights.recipe import Stored
 from olive_ext.workflow.run import builder_for
+from support import checkpoints
+from support.workflows import CONVERT, command, contents, document, last_footprint, run, workflow_of
 
 
 def checked(workflow, model, **options):
@@ -132,4 +132,7 @@ def test_the_commit_limit():
 def test_amd_and_intel_cards_on_linux():
     files = {"card0/device/vendor": "0x8086\n", "card1/device/vendor": "0x1002\n", "card1-DP-1/device/vendor": "0x1002"}
     files |= {"card1/device/mem_info_vram_total": "800\n", "card1/device/mem_info_vram_used": "100\n"}
-    assert [(g.vendor, g.memory, g.available) for g in from_sysfs(tree(files))] == [("Intel", 0, None), ("AMD", 800, 700)]
+    assert [(g.vendor, g.memory, g.available) for g in from_sysfs(tree(files))] == [
+        ("Intel", 0, None),
+        ("AMD", 800, 700),
+    ]

@@ -13,11 +13,11 @@ from olive.hardware import AcceleratorSpec
 from olive.model import ONNXModelHandler
 from olive.passes.olive_pass import create_pass_from_dict
 from olive.passes.onnx.transformer_optimization import OrtTransformersOptimization
+
+from olive_ext.errors import OliveExtError
 from support import checkpoints, decoding
 from support.decoding import error, session
 from support.workflows import CONVERT, HALF, MERGE, OPTIMIZE, QUANTIZE, build, run
-
-from olive_ext.errors import OliveExtError
 
 needs_optimum = pytest.mark.skipif(not importlib.util.find_spec("optimum"), reason="needs the optimum extra")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -110,8 +110,16 @@ def test_optimums_t5_pair():
     assert generated(ORTModelForSeq2SeqLM, run("optimum_merge", export), text) == expected
     assert len(generated(ORTModelForSeq2SeqLM, build(merged, QUANTIZE | {"bits": 8}), text)) == 2
     build(export, OPTIMIZE, output="parts")
+    ids = decoding.tokens(batch=1, length=300)  # past the last bucket of relative positions
+    states = (
+        session(f"{f}/encoder_model.onnx").run(None, {"input_ids": ids, "attention_mask": ids * 0 + 1})[0]
+        for f in ("parts", export)
+    )
+    assert error(*states) < 1e-4
     for part in ("encoder_model.onnx", "decoder_model.onnx", "decoder_with_past_model.onnx"):
-        assert_fuses_as_much_as_stock(export / part, f"parts/{part}", {"model_type": "t5", "num_heads": 8, "hidden_size": 512})
+        assert_fuses_as_much_as_stock(
+            export / part, f"parts/{part}", {"model_type": "t5", "num_heads": 8, "hidden_size": 512}
+        )
 
 
 @needs_optimum
@@ -130,5 +138,10 @@ def test_our_llama_pair_in_optimums_class(llama):
 
 @needs_optimum
 def test_stock_conversion_before_our_passes(llama):
-    folder = build(llama.path, {"type": "OptimumConversion", "extra_args": {"task": "text-generation-with-past"}}, OPTIMIZE, QUANTIZE | {"bits": 8})
+    folder = build(
+        llama.path,
+        {"type": "OptimumConversion", "extra_args": {"task": "text-generation-with-past"}},
+        OPTIMIZE,
+        QUANTIZE | {"bits": 8},
+    )
     assert decoding.logit_error(folder, llama.model) < 0.1

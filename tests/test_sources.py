@@ -14,11 +14,11 @@ import tiktoken
 import torch
 import transformers
 from safetensors.torch import save_file
+
+from olive_ext.errors import OliveExtError
 from support import checkpoints, decoding
 from support.decoding import logit_error
 from support.workflows import CONVERT, HALF, OPTIMIZE, QUANTIZE, build, contents, run
-
-from olive_ext.errors import OliveExtError
 
 
 def test_pickled_shards(own_llama):
@@ -73,7 +73,9 @@ def test_metas_format(llama, count, embedding_axis):
 def test_metas_scaled_rope(tmp_path):
     scaling = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
     scaling["original_max_position_embeddings"] = 8192
-    made = checkpoints.make(tmp_path / "hf", "llama", rope_theta=5e5, rope_scaling=scaling, max_position_embeddings=131072)
+    made = checkpoints.make(
+        tmp_path / "hf", "llama", rope_theta=5e5, rope_scaling=scaling, max_position_embeddings=131072
+    )
     folder = save_as_meta(made.model, Path("meta"), 2, 0, rope_theta=5e5, use_scaled_rope=True)
     assert logit_error(run("llama_v2_cpu_fp32", folder), made.model) < 1e-4
 
@@ -100,7 +102,10 @@ def test_only_a_sentencepiece_model_and_no_chat_template(own_llama, layout):
         path.unlink()
     source = own_llama.path if layout == "hub" else save_as_meta(own_llama.model, Path("meta/7B"), 1, 1)
     (source / ("tokenizer.model" if layout == "hub" else "../tokenizer.model")).write_bytes(sentencepiece_model())
-    folder, original = run("llama_v2_cpu", source), sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model())
+    folder, original = (
+        run("llama_v2_cpu", source),
+        sentencepiece.SentencePieceProcessor(model_proto=sentencepiece_model()),
+    )
     for text in checkpoints.TEXT:
         expected = original.encode(text, add_bos=True)
         assert transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids == expected
@@ -126,7 +131,13 @@ def test_transformers_5s_generic_tokenizer_class(own_llama):
 
 def test_the_decoder_of_a_multimodal_gemma_3(tmp_path, capsys):
     text = checkpoints.SIZES | {"head_dim": 16, "sliding_window": 5, "sliding_window_pattern": 2}
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 32,
+    }
     config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
     model = checkpoints.randomize(transformers.Gemma3ForConditionalGeneration(config))
     model.save_pretrained(tmp_path / "source")
@@ -138,7 +149,10 @@ def test_the_decoder_of_a_multimodal_gemma_3(tmp_path, capsys):
     ("model_type", "settings"),
     [
         ("llama", {"target_modules": "all-linear"}),
-        ("llama", {"use_rslora": True, "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"layers.1.self_attn.q_proj": 3}}),
+        (
+            "llama",
+            {"use_rslora": True, "rank_pattern": {"v_proj": 2}, "alpha_pattern": {"layers.1.self_attn.q_proj": 3}},
+        ),
         ("llama", {"use_dora": True, "target_modules": ["q_proj", "down_proj"]}),
         ("llama", {"target_modules": ["embed_tokens", "o_proj"], "modules_to_save": ["lm_head", "input_layernorm"]}),
         ("qwen2", {"bias": "all"}),

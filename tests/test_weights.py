@@ -85,7 +85,11 @@ def test_a_narrow_band_of_very_wide_rows(tmp_path):
 
 
 def test_float16_saturates_masks_and_refuses_other_overflow():
-    assert cast(InMemory(np.array([1, np.finfo("f4").min, -np.inf], "f4")), "f2").array().tolist() == [1, -65504, -65504]
+    assert cast(InMemory(np.array([1, np.finfo("f4").min, -np.inf], "f4")), "f2").array().tolist() == [
+        1,
+        -65504,
+        -65504,
+    ]
     with pytest.raises(OliveExtError, match=r"'w'.*70000.*overflows float16"):
         cast(InMemory(np.array([1, 7e4], "f4"), "w"), "f2").array()
 

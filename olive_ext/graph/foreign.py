@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import onnx
 import onnx_ir as ir
@@ -13,11 +12,10 @@ from onnx_ir.passes import common as ir_passes
 
 from olive_ext.console import quietly
 from olive_ext.errors import OliveExtError, nearest
-from olive_ext.graph import emit
+from olive_ext.graph.after_fusion import expand_relative_bias, standardize_norms, use_grouped_query
 from olive_ext.graph.deferred import deferred_weights
-from olive_ext.graph.emit import MICROSOFT, Emitter, operator_of, prune, recipe_of
+from olive_ext.graph.emit import MICROSOFT, prune, recipe_of
 from olive_ext.graph.fold import fold_weights
-from olive_ext.graph.fuse import cache_lengths, lone_norm
 from olive_ext.graph.fusion_options import make_fusion_options
 from olive_ext.graph.precision import is_float16
 from olive_ext.graph.providers import CPU, Provider
@@ -103,55 +101,6 @@ def _apply_level(skeleton: Skeleton, level: int, only_level: bool) -> None:
     skeleton.proto = proto
 
 
-def _only_kernels_of(provider: Provider, fusion_class: Any) -> Any:
-    """Leaves out the fusions whose result the provider could not load."""
-    apply = fusion_class.apply
-
-    def apply_if_supported(fusion: Any) -> None:
-        if fusion.fused_op_type not in provider.lacks:
-            apply(fusion)
-
-    return patch.object(fusion_class, "apply", apply_if_supported)
-
-
-def _standardize_norms(model: ir.Model) -> None:
-    """The optimizer puts norms in the standard domain that the standard lacks. Their twins pass onnx's checker."""
-    e = Emitter(model.graph)
-    unknown = {"SimplifiedLayerNormalization", *(["LayerNormalization"] if model.opset_imports[""] < 17 else [])}
-    for node in [node for node in model.graph.all_nodes() if operator_of(node) in unknown]:
-        x, weight, *bias = node.inputs
-        assert x is not None and weight is not None
-        if weight.shape is None or len(weight.shape) != 1 or any(value.uses() for value in node.outputs[1:]):
-            continue
-        e.before(node)
-        rows = x if x.shape is not None and len(x.shape) == 3 else e("Reshape", x, [1, -1, weight.shape.numpy()[0]])
-        y = lone_norm(e, f"Skip{node.op_type}", rows, node.attributes.get_float("epsilon", 1e-5), weight, *bias)
-        emit.replace(node.outputs[0], y if rows is x else e("Reshape", y, e("Shape", x)))
-
-
-def _use_grouped_query(model: ir.Model, kv_heads: int) -> None:
-    mask = next((value for value in model.graph.inputs if value.name == "attention_mask"), None)
-    nodes = [node for node in model.graph if operator_of(node) == f"{MICROSOFT}::MultiHeadAttention"]
-    if mask is None or not nodes or any(len(n.inputs) < 8 or n.inputs[3] is not None or len(n.outputs) < 3 for n in nodes):
-        raise OliveExtError(
-            "'use_gqa' needs an attention_mask input, and attention that is fused to MultiHeadAttention with a cache "
-            "and without a bias. This model's is not; leave 'use_gqa' out."
-        )
-    e = Emitter(model.graph)
-    for node in nodes:
-        heads = node.attributes["num_heads"].as_int()
-        fused = e.before(node).node(
-            f"{MICROSOFT}::GroupQueryAttention",
-            *(*node.inputs[:3], *node.inputs[6:8], *cache_lengths(e, mask)),
-            outputs=(True,) * 3,
-            num_heads=heads,
-            kv_num_heads=kv_heads or heads,
-            scale=node.attributes.get_float("scale"),
-        )
-        for old, new in zip(node.outputs, fused.outputs, strict=False):
-            emit.replace(old, new)
-
-
 def optimize_foreign(model: ir.Model, request: Request, provider: Provider) -> ir.Model:
     optimizer, model_type = _optimizer(), request.model_type or ""
     if model_type not in optimizer.MODEL_TYPES or model_type == "phi":
@@ -175,7 +124,7 @@ def optimize_foreign(model: ir.Model, request: Request, provider: Provider) -> i
         if level:
             _apply_level(skeleton, level, request.only_level)
         if not request.only_level:
-            with deferred_weights(skeleton, Fusion), _only_kernels_of(provider, Fusion), quietly():
+            with deferred_weights(skeleton, Fusion), quietly():
                 arguments = model_type, request.num_heads, request.hidden_size, options
                 skeleton.proto = optimizer.optimize_by_fusion(skeleton.proto, *arguments).model
     except (OliveExtError, MemoryError, OSError):
@@ -189,9 +138,11 @@ def optimize_foreign(model: ir.Model, request: Request, provider: Provider) -> i
     model.metadata_props.update(metadata)
     model.graph.sort()
     gather_weights(model)
-    _standardize_norms(model)
+    standardize_norms(model)
+    if not provider.relative_bias:
+        expand_relative_bias(model)
     if request.use_gqa:
-        _use_grouped_query(model, request.num_key_value_heads)
+        use_grouped_query(model, request.num_key_value_heads)
     prune(model.graph)
     model.opset_imports.setdefault(MICROSOFT, 1)
     ir_passes.RemoveUnusedOpsetsPass()(model)

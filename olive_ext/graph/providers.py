@@ -85,8 +85,8 @@ class Provider:
     whole_blocks: bool = False
     """Whether a quantized row must be whole blocks, with zero points that fill whole bytes."""
     accuracy_level: int = 0
-    lacks: tuple[str, ...] = ("RelativePositionBias", "GemmFastGelu")
-    """Operators that ONNX Runtime's optimizer would make for it regardless."""
+    relative_bias: bool = False
+    """Whether it has T5's RelativePositionBias."""
 
     @property
     def is_gpu(self) -> bool:
@@ -94,7 +94,7 @@ class Provider:
 
 
 CPU = Provider("CPUExecutionProvider", "the CPU", None, accuracy_level=4)
-CUDA = Provider("CUDAExecutionProvider", "CUDA", "cuda", float32_attention=False, lacks=())
+CUDA = Provider("CUDAExecutionProvider", "CUDA", "cuda", float32_attention=False, relative_bias=True)
 DIRECTML = Provider(
     "DmlExecutionProvider",
     "DirectML",

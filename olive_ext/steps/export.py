@@ -137,9 +137,8 @@ class _Flat(torch.nn.Module):
         self.named = list(self.examples)
         # Shapes alone are traced, so this finds the outputs and the cache's layout without any arithmetic.
         with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
-            probe = model(
-                input_ids=torch.ones(2, 3, dtype=torch.int64), **({"use_cache": True} if self.generates else {})
-            )
+            ones = torch.ones(2, 3, dtype=torch.int64)
+            probe = model(input_ids=ones, attention_mask=ones, **({"use_cache": True} if self.generates else {}))
         self.results = [name for name in _OUTPUTS if getattr(probe, name, None) is not None]
         self.output_names = list(self.results)
         for index, layer in enumerate(probe.past_key_values.layers if self.generates else ()):

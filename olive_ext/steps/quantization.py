@@ -14,7 +14,10 @@ from olive_ext.steps.base import Context, Draft, Transform
 
 Bits = Literal[4, 8]
 # Fused operators that take only float weights, and the optimization option that avoids each.
-_HIDING = {"Attention": "'use_multi_head_attention': true", "EmbedLayerNormalization": "'enable_embed_layer_norm': false"}
+_HIDING = {
+    "Attention": "'use_multi_head_attention': true",
+    "EmbedLayerNormalization": "'enable_embed_layer_norm': false",
+}
 
 
 def _matches(name: str | None, patterns: list[str]) -> bool:
@@ -75,7 +78,9 @@ class StreamingQuantization(Transform):
             for coding in codings
         )
         context.notes.append(f"Quantized tensors: {', '.join(f'{n} {kind}' for kind, n in sorted(kinds.items()))}.")
-        hidden = [node for graph in draft.graphs.values() for node in graph.graph.all_nodes() if node.op_type in _HIDING]
+        hidden = [
+            node for graph in draft.graphs.values() for node in graph.graph.all_nodes() if node.op_type in _HIDING
+        ]
         for kind in sorted({node.op_type for node in hidden}):
             context.notes.append(
                 f"The weights inside {kind} nodes stay in floats. To quantize them, optimize with {_HIDING[kind]}."

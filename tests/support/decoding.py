@@ -67,7 +67,9 @@ class Stepper:
             "position_ids": np.maximum(self.seen.cumsum(1) - 1, 0)[:, -ids.shape[1] :],
             "use_cache_branch": np.array([not first]),
         }
-        feed = {n: v.astype(np.int32) if "int32" in self.inputs[n].type else v for n, v in feed.items() if n in self.inputs}
+        feed = {
+            n: v.astype(np.int32) if "int32" in self.inputs[n].type else v for n, v in feed.items() if n in self.inputs
+        }
         return feed | self.cache
 
     def step(self, ids, mask=None):

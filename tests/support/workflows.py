@@ -20,7 +20,10 @@ QUANTIZE = {"type": "StreamingQuantization"}
 
 
 def document(*passes, provider="CPU", **settings):
-    accelerator = {"device": "cpu" if provider == "CPU" else "gpu", "execution_providers": [f"{provider}ExecutionProvider"]}
+    accelerator = {
+        "device": "cpu" if provider == "CPU" else "gpu",
+        "execution_providers": [f"{provider}ExecutionProvider"],
+    }
     return {
         "passes": {f"pass{index}": entry for index, entry in enumerate(passes)},
         "target": {"type": "LocalSystem", "accelerators": [accelerator]},
