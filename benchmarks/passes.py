@@ -68,12 +68,12 @@ def main() -> None:
     row("pass", "input", "ours", "peer", "peer's figures", "time against ours")
     row(*["---"] * 6)
     for ours, peer, settings, source in jobs:
-        results = []
+        results, given = [], source / "model.onnx" if source is export else source
         for kind in (ours,) if options.ours_only else (ours, peer):
             read_through(source)
             with scratch(options.work) as folder:
                 merge = [sys.executable, "-c", _MERGE, *(source / part for part in _PAIR)]
-                command = merge if kind == "merge_decoders" else olive_run(folder, kind, settings, source)
+                command = merge if kind == "merge_decoders" else olive_run(folder, kind, settings, given)
                 results.append(measure(command, cwd=folder))
                 if not results[-1].failure and folder_size(folder) < folder_size(source) / 20:
                     results[-1].failure = "no model"

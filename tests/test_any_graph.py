@@ -17,17 +17,8 @@ from support.workflows import CONVERT, HALF, MERGE, OPTIMIZE, QUANTIZE, build, r
 
 RNG = np.random.default_rng(0)
 FEED = {"ids": RNG.integers(0, 50, (2, 7)), "flag": np.array(True)}
-WEIGHTS = {
-    name: (RNG.standard_normal(shape) / 6).astype(np.float32)
-    for name, shape in {
-        "table": (50, 37),
-        "a": (37, 70),
-        "b": (45, 70),
-        "bias": (45,),
-        "c": (45, 21),
-        "d": (45, 21),
-    }.items()
-}
+SHAPES = {"table": (50, 37), "a": (37, 70), "b": (45, 70), "bias": (45,), "c": (45, 21), "d": (45, 21)}
+WEIGHTS = {name: (RNG.standard_normal(shape) / 6).astype(np.float32) for name, shape in SHAPES.items()}
 
 
 def value(name, shape, kind=TensorProto.FLOAT):

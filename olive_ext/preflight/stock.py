@@ -16,13 +16,13 @@ class Cost(NamedTuple):
 
 # A checkpoint's size is taken in float32, in which these passes hold it.
 _COSTS = {
-    "OnnxConversion": Cost(2.2, 800 * MIB, 1.25),
-    "OptimumConversion": Cost(4.5, 800 * MIB, 1.25),
+    "OnnxConversion": Cost(2.5, 800 * MIB, 1.25),
+    "OptimumConversion": Cost(2.3, 1500 * MIB, 1.25),
     "ModelBuilder": Cost(2.4, 600 * MIB),
-    "OrtTransformersOptimization": Cost(4.0),
+    "OrtTransformersOptimization": Cost(6.3, 800 * MIB),
     "OptimumMerging": Cost(3.0),
-    "OnnxBlockWiseRtnQuantization": Cost(2.0),
-    "OnnxFloatToFloat16": Cost(3.0),
+    "OnnxBlockWiseRtnQuantization": Cost(1.5),
+    "OnnxFloatToFloat16": Cost(3.7),
 }
 _ANY_OTHER = Cost(2.0)
 

@@ -21,6 +21,7 @@ from olive_ext.weights.recipe import PIECE, Recipe, bands
 _PLAIN_CHUNK = 2 * PIECE
 _MIN_STRIDED_ROWS = 1024
 _THREAD_OVERHEAD = 3 * MIB
+_ALLOCATOR_SLACK = 1.2
 _POLL_SECONDS = 0.1
 
 
@@ -79,7 +80,7 @@ def working_bytes(recipes: Iterable[Recipe], effort: Effort) -> int:
         rows, columns = _chunk_shape(task, effort)
         need = task.working_bytes(rows) if isinstance(task, Joint) else task.working_bytes(rows, columns)
         needs += [need + _THREAD_OVERHEAD] * min(effort.threads, -(-_matrix(task).size // (rows * columns)))
-    return sum(sorted(needs)[-effort.threads :])
+    return int(sum(sorted(needs)[-effort.threads :]) * _ALLOCATOR_SLACK)
 
 
 def _results(chunk: _Chunk) -> Iterator[tuple[Recipe, int, np.ndarray]]:
