@@ -32,13 +32,13 @@ def quietly() -> Iterator[None]:
 
 
 @contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function to call with each number of bytes done. Shows a bar at a terminal, and lines elsewhere."""
+def progress(label: str, total: int, *, in_bytes: bool = True) -> Iterator[Callable[[int], None]]:
+    """Yields a function to call with each amount done. Shows a bar at a terminal, and lines elsewhere."""
     if sys.stderr.isatty():
         from rich.console import Console
         from rich.progress import DownloadColumn, Progress
 
-        size = DownloadColumn(binary_units=True)
+        size = DownloadColumn(binary_units=True) if in_bytes else ""
         with Progress(
             *Progress.get_default_columns(), "left", size, console=Console(stderr=True), transient=True
         ) as bar:
@@ -56,6 +56,6 @@ def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
         if done and now - shown >= max(_LOG_INTERVAL, (now - start) / 10):
             shown = now
             left = (now - start) * (total - done) / done
-            say(f"{label}: {done / total:.0%} of {format_size(total)}, {left:.0f} s left")
+            say(f"{label}: {done / total:.0%}{f' of {format_size(total)}' if in_bytes else ''}, {left:.0f} s left")
 
     yield advance

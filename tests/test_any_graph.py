@@ -26,7 +26,7 @@ def value(name, shape, kind=TensorProto.FLOAT):
 
 
 def sample_model(opset=17):
-    """An embedding, a MatMul, a Gemm and an If, with widths that no block divides and weights in every kind of place."""
+    """An embedding, a MatMul, a Gemm and an If, with odd widths and weights in every kind of place."""
     tensor = {name: numpy_helper.from_array(array, name) for name, array in WEIGHTS.items()}
     tensor["a"] = helper.make_tensor("a", TensorProto.FLOAT, (37, 70), WEIGHTS["a"].ravel())  # in float_data
     then = [helper.make_node("MatMul", ["g", "c"], ["t"], "then")]

@@ -153,7 +153,8 @@ def test_directml_gets_fused_attention_only_where_it_is_honoured(tmp_path):
 
 def test_the_table_in_the_docs_is_true():
     page = (Path(__file__).parents[1] / "docs" / "checkpoints.md").read_text("utf-8")
-    rows = {m[1]: m[2] for m in re.finditer(r"^\|[^|]+\| `(\w+)`[^|]*\|(.*)$", page, re.MULTILINE)}
+    table = page.partition("| --- |")[2].partition("\n\n")[0]
+    rows = {m[1]: m[2] for m in re.finditer(r"^\|[^|]+\| `(\w+)`[^|]*\|(.*)$", table, re.MULTILINE)}
     assert set(rows) == set(FAMILIES) == {model_type for model_type, _ in CASES.values()}
     for model_type, row in rows.items():
         limited = FAMILIES[model_type].slides is not None

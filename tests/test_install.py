@@ -11,9 +11,9 @@ from olive_ext.workflow.file import shipped_workflows
 CHECKOUT = Path(__file__).parents[1]
 
 
-def python(script, *flags, cwd=None):
+def python(script, cwd=None):
     result = subprocess.run(
-        [sys.executable, *flags, "-c", script], capture_output=True, text=True, cwd=cwd, stdin=subprocess.DEVNULL
+        [sys.executable, "-c", script], capture_output=True, text=True, cwd=cwd, stdin=subprocess.DEVNULL
     )
     assert result.returncode == 0, result.stderr
     return result.stdout.split()
@@ -31,9 +31,9 @@ def test_passes_and_workflows_live_inside_the_package():
     assert [name.lower() for name in PASS_MODULES] == list(TRANSFORMS)
 
 
-def test_a_checkout_that_shadows_the_installation_is_whole():
-    script = "from importlib.util import find_spec as f; print(f('olive_ext.passes.merging').origin)"
-    assert python(script, "-S", cwd=CHECKOUT) == [str(CHECKOUT / "passes" / "merging.py")]
+def test_a_checkout_in_the_current_folder_does_not_hide_the_passes():
+    script = "import olive_ext.passes, olive_ext.workflow.file as f; print('llama_v2_dml' in f.shipped_workflows())"
+    assert python(script, cwd=CHECKOUT) == ["True"]
 
 
 def test_every_option_is_in_the_reference():

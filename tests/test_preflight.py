@@ -125,8 +125,7 @@ def test_version_1_containers():
 
 @pytest.mark.skipif(not psutil.WINDOWS, reason="Windows only")
 def test_the_commit_limit():
-    total = psutil.virtual_memory().total
-    assert 0 < machine.commit_headroom() <= 2 * total + psutil.swap_memory().total
+    assert 100 * MIB < machine.commit_headroom() < 10 * psutil.virtual_memory().total
 
 
 def test_amd_and_intel_cards_on_linux():

@@ -105,6 +105,24 @@ def inspect(
     show_summary(path, as_json=as_json)
 
 
+@app.command()
+def evaluate(
+    model: Annotated[str, typer.Argument(help="A built decoder: its folder or its .onnx file.")],
+    reference: Annotated[str | None, typer.Option(help="The checkpoint to compare with: a Hub id or a folder.")] = None,
+    text: Annotated[Path | None, typer.Option(help="A text or .jsonl file, instead of the shipped text.")] = None,
+    tokens: Annotated[int, typer.Option(min=1, max=1 << 20, help="The most tokens of the text to run.")] = 4096,
+    cache_dir: CacheDir = Path(".olive-cache"),
+    as_json: Json = False,
+) -> None:
+    """Measure perplexity, and with a reference KL divergence and top-token agreement, a few layers at a time.
+
+    Example: olive-ext evaluate out --reference HuggingFaceTB/SmolLM2-135M-Instruct
+    """
+    from olive_ext.cli.evaluate import show_quality
+
+    show_quality(model, reference, text, tokens, cache_dir, as_json=as_json)
+
+
 @cache_app.command("list")
 def list_cache(cache_dir: CacheDir = Path(".olive-cache"), as_json: Json = False) -> None:
     """List the intermediate models in the cache.

@@ -177,7 +177,10 @@ def _add_headroom(model: ir.Model) -> None:
     for node, following in pairs:
         factor, consumer, place = float(node.metadata_props.pop(HEADROOM)), node, 0
         feeder = node.inputs[0].producer() if node.inputs[0] is not None else None
-        if feeder is not None and feeder.op_type == "Gather" and feeder.inputs[0] is not None:  # padding or reordering
+        # The quantizer may have put padding, reordering or scaling in between.
+        while feeder is not None and feeder.op_type in ("Gather", "Mul") and feeder.inputs[0] is not None:
+            if feeder.inputs[1] is None or not feeder.inputs[1].is_initializer():
+                break
             feeder = feeder.inputs[0].producer()
         if feeder is not None and feeder.op_type == "Mul" and len(feeder.outputs[0].uses()) == 1:
             consumer, place = feeder, 1  # the gated product can overflow too, so one of its factors shrinks

@@ -15,7 +15,7 @@ from olive_ext.workflow.plan import Plan
 from olive_ext.workflow.usage import resident_bytes
 
 # Measured: what loading numba and the compiled loops adds to the process, and what compiling them adds to that.
-_KERNELS, _COMPILER = 112 * MIB, 48 * MIB
+_KERNELS, _COMPILER, _SCIPY = (160 if sys.platform == "win32" else 112) * MIB, 48 * MIB, 40 * MIB
 _BUFFERS = 400 * MIB
 """The most that the writer's threads hold together, however many cores and however much memory there are."""
 _SPARE_DISK = MIB
@@ -38,7 +38,8 @@ def _kernel_bytes() -> int:
     spec = find_spec("olive_ext.quant.rtn")
     assert spec is not None and spec.origin
     compiled = any(Path(cache_from_source(spec.origin)).parent.glob("rtn.*.nbc"))
-    return _KERNELS + (0 if compiled else _COMPILER)
+    # numba imports SciPy wherever it finds it.
+    return _KERNELS + (0 if compiled else _COMPILER) + (_SCIPY if find_spec("scipy") else 0)
 
 
 def _efforts(plan: Plan) -> Iterator[Effort]:
@@ -59,7 +60,7 @@ class BuildNeed:
 def build_need(plan: Plan, limit: int, extra: int = 0) -> BuildNeed:
     """The fastest way to write `plan` within `limit` bytes, or else the leanest. `extra` is yet to be loaded."""
     converting = max((companion.memory for companion in plan.draft.companions.values()), default=0)
-    fixed = resident_bytes() + extra + _kernel_bytes() + converting
+    fixed = resident_bytes() + extra + _kernel_bytes() + converting + plan.context.memory
     for effort in _efforts(plan):
         buffers = writer.working_bytes(plan.layout.recipes, effort)
         if buffers <= _BUFFERS and fixed + buffers <= limit:

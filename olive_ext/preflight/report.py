@@ -114,7 +114,7 @@ def _add_planned(workflow: Workflow, builder: Builder, steps: list[Step], report
         last = stage is plan.stages[-1]
         memory = max(int(stage.usage.peak * _MARGIN) + engine, writing if last else 0)
         report.passes.append(PassNeed(stage.step.name, stage.step.type, memory, disk if last else 0, "planned"))
-    report.writes.append((target, disk))
+    report.writes += [(target, disk), *([(workflow.cache, plan.context.disk)] if disk and plan.context.disk else [])]
     return plan.layout.nbytes
 
 
@@ -155,7 +155,9 @@ def preflight(workflow: Workflow, builder: Builder, context: int | None = None, 
             report.passes.append(PassNeed(step.name, step.type, resident_bytes() + engine + memory, disk, basis))
             final = streaming and step is workflow.steps[-1]
             report.writes.append((workflow.output if final else workflow.cache, disk))
-    if workflow.steps[-1].transform is None or (workflow.needs_engine and len(report.writes) == 1):
+    if workflow.steps[-1].transform is None or (
+        workflow.needs_engine and report.plan and len(report.plan.stages) == len(workflow.steps)
+    ):
         report.writes.append((workflow.output, size or 0))
 
     absent = [blob for repository in report.repositories for blob in repository.used.values() if not blob.path]

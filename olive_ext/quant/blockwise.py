@@ -1,7 +1,7 @@
 """A matrix as the three tensors of MatMulNBits: packed codes, scales and packed zero points."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -11,6 +11,7 @@ from olive_ext.weights.joint import Joint, Output
 from olive_ext.weights.recipe import Recipe
 from olive_ext.weights.values import not_finite, too_large_for_float16
 
+BLOCK_SIZES = (16, 32, 64, 128)
 _UINT8 = np.dtype(np.uint8)
 _STRETCHES = (-0.8, -0.4, 0.0, 0.3, 0.6, 0.9, 1.2, 1.6, 2.0)
 
@@ -24,6 +25,10 @@ class Grid:
     blocks: int
     """In each row. They may reach past the matrix's width, where the weights are zero."""
     scale_dtype: np.dtype
+
+    def padded(self, matrix: np.ndarray) -> np.ndarray:
+        missing = self.blocks * self.block - matrix.shape[1]
+        return np.ascontiguousarray(np.pad(matrix, ((0, 0), (0, missing))) if missing else matrix)
 
 
 def pack(codes: np.ndarray, bits: int) -> np.ndarray:
@@ -41,6 +46,12 @@ class Blockwise(Joint):
 
     source: Recipe
     grid: Grid
+    input_scale: Recipe | None = field(default=None, kw_only=True)
+    """What the graph multiplies each input feature by. The coded columns are divided by it."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (*self.outputs, self.input_scale) if part)
 
     @cached_property
     def outputs(self) -> tuple[Output, ...]:
@@ -51,12 +62,77 @@ class Blockwise(Joint):
             Output(self, 2, _UINT8, (rows, math.ceil(grid.blocks * grid.bits / 8))),
         )
 
-    def padded(self, matrix: np.ndarray) -> np.ndarray:
-        missing = self.grid.blocks * self.grid.block - matrix.shape[1]
-        return np.ascontiguousarray(np.pad(matrix, ((0, 0), (0, missing))) if missing else matrix)
+    def checked(self, values: np.ndarray, gains: np.ndarray | None = None) -> np.ndarray:
+        peak = arrays.magnitude(values)
+        if not math.isfinite(peak):
+            raise not_finite(self.source)
+        largest = peak * (1 if gains is None else max(float(gains.max()), 1))
+        if self.grid.scale_dtype == arrays.FLOAT16 and largest > arrays.FLOAT16_MAX:
+            raise too_large_for_float16(self.source, peak)
+        return values
 
     def stored_scales(self, scales: np.ndarray) -> np.ndarray:
         return arrays.to_float16(scales) if self.grid.scale_dtype == arrays.FLOAT16 else scales
+
+
+def round_to_grid(
+    values: np.ndarray,
+    grid: Grid,
+    *,
+    gains: np.ndarray | None = None,
+    importance: np.ndarray | None = None,
+    symmetric: bool = False,
+    search: bool = True,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The packed codes, the float32 scales and the unpacked zero points of some rows, whose columns are first
+    multiplied by `gains`. `importance` weighs each column's squared errors."""
+    from olive_ext.quant import rtn
+
+    kind = {arrays.FLOAT16: rtn.FROM_FLOAT16, arrays.BFLOAT16: rtn.FROM_BFLOAT16}.get(values.dtype)
+    if kind is None:
+        kind, values = rtn.FROM_FLOAT32, arrays.to_float32(values)
+    codes = np.empty((len(values), grid.blocks, grid.block * grid.bits // 8), np.uint8)
+    scales = np.empty((len(values), grid.blocks), np.float32)
+    zeros = np.empty(scales.shape, np.uint8)
+    # Symmetric codes reach one step less on one side, so without a search they leave that step free.
+    stretches = _STRETCHES if search and grid.bits == 4 else (-2.0 if symmetric else 0.0,)
+    rtn.quantize_blocks(
+        np.require(grid.padded(values), requirements="W").reshape(-1).view(np.uint8),
+        kind,
+        grid.block,
+        grid.bits,
+        symmetric,
+        grid.scale_dtype == arrays.FLOAT16,
+        np.array(stretches, np.float32),
+        *(
+            rtn.by_lane(np.ones(grid.block) if f is None else grid.padded(f[None]), grid.block)
+            for f in (gains, importance)
+        ),
+        codes.reshape(-1).view(np.uint32),
+        scales.reshape(-1),
+        zeros.reshape(-1),
+    )
+    return codes, scales, zeros
+
+
+def dequantized(codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray, bits: int) -> np.ndarray:
+    """The padded rows that `round_to_grid`'s results stand for."""
+    if bits == 4:
+        wide = codes.astype(np.uint16)
+        codes = ((wide | (wide << 4)) & 0x0F0F).view(np.uint8)
+    steps = np.subtract(codes, zeros[..., None], dtype=np.float32)
+    steps *= scales[..., None]
+    return steps.reshape(len(codes), -1)
+
+
+@dataclass(frozen=True)
+class Finished(Blockwise):
+    """A coding that calibration has already computed."""
+
+    parts: tuple[Recipe, ...] = ()
+
+    def compute(self, rows: range) -> tuple[np.ndarray, ...]:
+        return tuple(part.read_rows(rows) for part in self.parts)
 
 
 @dataclass(frozen=True)
@@ -69,35 +145,9 @@ class Rounded(Blockwise):
         return super().working_bytes(rows) + (rows * width * self.source.dtype.itemsize) * (width > self.source.width)
 
     def compute(self, rows: range) -> tuple[np.ndarray, ...]:
-        from olive_ext.quant import rtn
-
-        grid = self.grid
-        values = self.source.read_rows(rows)
-        half = grid.scale_dtype == arrays.FLOAT16
-        peak = arrays.magnitude(values)
-        if not math.isfinite(peak):
-            raise not_finite(self.source)
-        if half and peak > arrays.FLOAT16_MAX:
-            raise too_large_for_float16(self.source, peak)
-        kind = {arrays.FLOAT16: rtn.FROM_FLOAT16, arrays.BFLOAT16: rtn.FROM_BFLOAT16}.get(values.dtype)
-        if kind is None:
-            kind, values = rtn.FROM_FLOAT32, arrays.to_float32(values)
-        codes = np.empty((len(rows), *self.outputs[0].shape[1:]), np.uint8)
-        scales = np.empty((len(rows), grid.blocks), np.float32)
-        zeros = np.empty(scales.shape, np.uint8)
-        # Symmetric codes reach one step less on one side, so without a search they leave that step free.
-        plain = (-2.0 if self.symmetric else 0.0,)
-        stretches = _STRETCHES if self.search and grid.bits == 4 else plain
-        rtn.quantize_blocks(
-            np.require(self.padded(values), requirements="W").reshape(-1).view(np.uint8),
-            kind,
-            grid.block,
-            grid.bits,
-            self.symmetric,
-            half,
-            np.array(stretches, np.float32),
-            codes.reshape(-1).view(np.uint32),
-            scales.reshape(-1),
-            zeros.reshape(-1),
+        gains = 1 / self.input_scale.array().astype(np.float32) if self.input_scale else None
+        values = self.checked(self.source.read_rows(rows), gains)
+        codes, scales, zeros = round_to_grid(
+            values, self.grid, gains=gains, symmetric=self.symmetric, search=self.search
         )
-        return codes, self.stored_scales(scales), pack(zeros, grid.bits)
+        return codes, self.stored_scales(scales), pack(zeros, self.grid.bits)

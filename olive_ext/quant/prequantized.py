@@ -141,7 +141,7 @@ class Repacked(Blockwise):
         codes = matrix.source.read_rows(rows)
         packed = np.empty((len(rows), grid.blocks * grid.block * grid.bits // 8), np.uint8)
         for band in map(as_slice, bands(range(len(rows)), piece_height(matrix.width))):
-            part = self.padded(codes[band].take(order, axis=1) if matrix.shuffled else codes[band])
+            part = grid.padded(codes[band].take(order, axis=1) if matrix.shuffled else codes[band])
             if part.shape[1] > matrix.width:
                 part[:, matrix.width :] = zeros[band].repeat(grid.block, axis=1)[:, matrix.width :]
             packed[band] = pack(part, grid.bits)

@@ -13,6 +13,12 @@ _GROUP = 64
 _TINY = 1e-30
 
 
+def by_lane(factors: np.ndarray, block: int) -> np.ndarray:
+    """A padded row's factors with a column for each block, repeated so that any group's are side by side."""
+    columns = factors.astype(np.float32).reshape(-1, block).T
+    return np.ascontiguousarray(columns[:, np.arange(columns.shape[1] + _GROUP) % columns.shape[1]])
+
+
 @kernel
 def quantize_blocks(
     raw: np.ndarray,
@@ -22,6 +28,8 @@ def quantize_blocks(
     symmetric: bool,
     half_scales: bool,
     stretches: np.ndarray,
+    gains: np.ndarray,
+    importance: np.ndarray,
     words: np.ndarray,
     scales: np.ndarray,
     zeros: np.ndarray,
@@ -29,7 +37,8 @@ def quantize_blocks(
     """Fill `words` (packed codes), `scales` and `zeros` from the floats whose bytes are `raw`.
 
     Each candidate spreads a block over `stretch` more steps than there are, which clips its extremes. Its scale is
-    then refitted by least squares, and the candidate with the least error wins.
+    then refitted by least squares, and the candidate with the least error wins. The values are first multiplied
+    by `gains`, and `importance` weighs their squared errors; both come from `by_lane`.
     """
     wide, narrow = raw.view(np.float32), raw.view(np.uint16)
     top, middle = f32((1 << bits) - 1), f32(1 << (bits - 1))
@@ -67,11 +76,15 @@ def quantize_blocks(
         for b in range(_GROUP):
             low[b] = high[b] = best_scale[b] = f32(0)
             best_gain[b] = f32(-1)
+        gain_place = np.uint64(first % (gains.shape[1] - _GROUP))
         for j in range(block):
+            for b in range(_GROUP):
+                x[j, b] *= gains[j, gain_place + np.uint64(b)]
             for b in range(_GROUP):
                 low[b] = x[j, b] if x[j, b] < low[b] else low[b]
                 high[b] = x[j, b] if x[j, b] > high[b] else high[b]
 
+        place = np.uint64(first % (importance.shape[1] - _GROUP))
         for stretch in stretches:
             if symmetric:  # the extreme goes to the longer, negative side, by the sign of the scale
                 for b in range(_GROUP):
@@ -94,11 +107,12 @@ def quantize_blocks(
                         q = np.rint(value * inverse[b])
                         q = q if q > floor else floor
                         q = q if q < ceiling else ceiling
-                        c += q * value
-                        s += q * q
+                        weighted = q * importance[j + k, place + np.uint64(b)]
+                        c += weighted * value
+                        s += weighted * q
                     cross[b], square[b] = c, s
             for b in range(_GROUP):
-                scale = cross[b] / (square[b] if square[b] > f32(1) else f32(1))
+                scale = cross[b] / (square[b] if square[b] > f32(_TINY) else f32(1))
                 gain = scale * cross[b]
                 better = gain > best_gain[b]
                 best_gain[b] = gain if better else best_gain[b]

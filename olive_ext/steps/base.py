@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, field
-from pathlib import PureWindowsPath
+from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any, ClassVar
 
 import onnx_ir as ir
@@ -13,6 +13,7 @@ from olive_ext.companions import Companion
 from olive_ext.errors import OliveExtError
 from olive_ext.graph.providers import Provider
 from olive_ext.units import parse_size
+from olive_ext.weights.blob import Blob
 from olive_ext.weights.compare import Comparer
 from olive_ext.weights.onnx_writer import Storage
 from olive_ext.weights.skeleton import SMALL_TENSOR, weights_of
@@ -41,6 +42,14 @@ class Context:
     comparer: Comparer
     notes: list[str] = field(default_factory=list)
     """What the transforms have to tell the user."""
+    work: Path | None = None
+    """A folder for long work, which a rerun after a kill gets again. None while only sizes are wanted."""
+    cores: int = 1
+    memory: int = 0
+    disk: int = 0
+    """What such work will need, beside the result."""
+    files: list[Blob] = field(default_factory=list)
+    """What the transforms read beside the model."""
 
 
 class Transform(BaseModel):
@@ -52,13 +61,21 @@ class Transform(BaseModel):
     cannot_honour: ClassVar[dict[str, str]] = {}
     """The stock pass's options that this one lacks, each with the reason."""
 
-    save_as_external_data: bool = Field(True, description="False keeps the weights in the .onnx file, if under 2 GiB.")
-    all_tensors_to_one_file: bool = Field(True, description="False writes a data file for each tensor.")
-    external_data_name: str | None = Field(None, description="The data file's name, instead of one with a digest.")
-    size_threshold: NonNegativeInt = Field(SMALL_TENSOR, description="Weights under this many bytes stay inline.")
-    convert_attribute: bool = Field(True, description="Large constants always become weights, at either value.")
-    max_memory: Size | None = Field(None, description="A bound on the run's resident memory, such as 400MiB.")
-    threads: PositiveInt | None = Field(None, description="The most threads to write with. By default, all cores.")
+    save_as_external_data: bool = Field(
+        default=True, description="False keeps the weights in the .onnx file, if under 2 GiB."
+    )
+    all_tensors_to_one_file: bool = Field(default=True, description="False writes a data file for each tensor.")
+    external_data_name: str | None = Field(
+        default=None, description="The data file's name, instead of one with a digest."
+    )
+    size_threshold: NonNegativeInt = Field(
+        default=SMALL_TENSOR, description="Weights under this many bytes stay inline."
+    )
+    convert_attribute: bool = Field(default=True, description="Large constants always become weights, at either value.")
+    max_memory: Size | None = Field(default=None, description="A bound on the run's resident memory, such as 400MiB.")
+    threads: PositiveInt | None = Field(
+        default=None, description="The most threads to write with. By default, all cores."
+    )
 
     @field_validator("external_data_name")
     @classmethod

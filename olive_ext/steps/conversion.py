@@ -25,21 +25,29 @@ class StreamingOnnxConversion(Transform):
         ("user_script", "script_dir"), "no model is loaded for a script to act on"
     )
 
-    target_opset: int = Field(OPSET, ge=14, le=OPSET, description="The standard opset to write, from 14 to 21.")
+    target_opset: int = Field(default=OPSET, ge=14, le=OPSET, description="The standard opset to write, from 14 to 21.")
     torch_dtype: Literal["float32", "float16", "torch.float32", "torch.float16"] | None = Field(
-        None, description="The graph's float type: float32 (the default) or float16."
+        default=None, description="The graph's float type: float32 (the default) or float16."
     )
-    decoder_pair: bool = Field(False, description="Give a decoder and a decoder-with-past instead of one graph.")
-    all_logits: bool = Field(False, description="Give logits for every position instead of the last.")
-    ignore_config_keys: list[str] = Field([], description="Keys of config.json that have no effect on the model.")
-    dynamic: Literal[True] = Field(True, description="Batch and sequence axes are always dynamic.")
-    past_key_value_name: Literal["past_key_values"] = Field("past_key_values", description="The cache inputs' name.")
-    merge_adapter_weights: Literal[True] = Field(True, description="An adapter is always merged.")
-    save_metadata_for_token_generation: bool = Field(True, description="Whether tokenizer and configs go along.")
-    use_dynamo_exporter: bool = Field(False, description="Has no effect: the graph is built the same way.")
-    optimize: bool = Field(True, description="Has no effect: the graph has nothing to fold.")
-    device: str | None = Field(None, description="Has no effect: no model is run.")
-    parallel_jobs: int | None = Field(None, description="Has no effect: see `threads`.")
+    decoder_pair: bool = Field(
+        default=False, description="Give a decoder and a decoder-with-past instead of one graph."
+    )
+    all_logits: bool = Field(default=False, description="Give logits for every position instead of the last.")
+    ignore_config_keys: list[str] = Field(
+        default=[], description="Keys of config.json that have no effect on the model."
+    )
+    dynamic: Literal[True] = Field(default=True, description="Batch and sequence axes are always dynamic.")
+    past_key_value_name: Literal["past_key_values"] = Field(
+        default="past_key_values", description="The cache inputs' name."
+    )
+    merge_adapter_weights: Literal[True] = Field(default=True, description="An adapter is always merged.")
+    save_metadata_for_token_generation: bool = Field(
+        default=True, description="Whether tokenizer and configs go along."
+    )
+    use_dynamo_exporter: bool = Field(default=False, description="Has no effect: the graph is built the same way.")
+    optimize: bool = Field(default=True, description="Has no effect: the graph has nothing to fold.")
+    device: str | None = Field(default=None, description="Has no effect: no model is run.")
+    parallel_jobs: int | None = Field(default=None, description="Has no effect: see `threads`.")
 
     def apply(self, model: Checkpoint | Draft, context: Context) -> Draft:
         if not isinstance(model, Checkpoint):

@@ -18,7 +18,9 @@ class StreamingOptimumMerging(Transform):
 
     twin_of: ClassVar[str] = "OptimumMerging"
 
-    strict: bool = Field(True, description="False lets the decoder give outputs that the decoder-with-past lacks.")
+    strict: bool = Field(
+        default=True, description="False lets the decoder give outputs that the decoder-with-past lacks."
+    )
 
     def apply(self, model: Checkpoint | Draft, context: Context) -> Draft:
         draft = self.needs_onnx(model)

@@ -46,26 +46,38 @@ class StreamingOrtTransformersOptimization(Transform):
 
     twin_of: ClassVar[str] = "OrtTransformersOptimization"
 
-    model_type: str | None = Field(None, description="ONNX Runtime's name for the architecture. By default, inferred.")
-    num_heads: NonNegativeInt = Field(0, description="The number of attention heads; 0 takes it from the config.")
-    num_key_value_heads: NonNegativeInt = Field(0, description="The number of key and value heads, for `use_gqa`.")
-    hidden_size: NonNegativeInt = Field(0, description="The model's width; 0 takes it from the config.")
-    optimization_options: dict[str, Any] | None = Field(None, description="ONNX Runtime's FusionOptions.")
-    opt_level: Literal[0, 1, 2, 99] | None = Field(None, description="ONNX Runtime's own level, before the fusions.")
-    use_gpu: bool | None = Field(None, description="Has no effect: the workflow's provider decides.")
-    only_onnxruntime: bool = Field(False, description="Apply `opt_level` alone, without the fusions.")
-    float16: bool = Field(False, description="Convert weights and activations to float16.")
+    model_type: str | None = Field(
+        default=None, description="ONNX Runtime's name for the architecture. By default, inferred."
+    )
+    num_heads: NonNegativeInt = Field(
+        default=0, description="The number of attention heads; 0 takes it from the config."
+    )
+    num_key_value_heads: NonNegativeInt = Field(
+        default=0, description="The number of key and value heads, for `use_gqa`."
+    )
+    hidden_size: NonNegativeInt = Field(default=0, description="The model's width; 0 takes it from the config.")
+    optimization_options: dict[str, Any] | None = Field(default=None, description="ONNX Runtime's FusionOptions.")
+    opt_level: Literal[0, 1, 2, 99] | None = Field(
+        default=None, description="ONNX Runtime's own level, before the fusions."
+    )
+    use_gpu: bool | None = Field(default=None, description="Has no effect: the workflow's provider decides.")
+    only_onnxruntime: bool = Field(default=False, description="Apply `opt_level` alone, without the fusions.")
+    float16: bool = Field(default=False, description="Convert weights and activations to float16.")
     keep_io_types: bool | list[str] | None = Field(
-        None, description="Whether, or which, inputs and outputs stay float32. By default, all but an in-place cache."
+        default=None,
+        description="Whether, or which, inputs and outputs stay float32. By default, all but an in-place cache.",
     )
-    force_fp32_ops: list[str] | None = Field(None, description="Operators that stay in float32.")
-    force_fp32_nodes: list[str] | None = Field(None, description="Nodes that stay in float32.")
-    force_fp16_inputs: dict[str, list[int]] | None = Field(None, description="Inputs made float16, by operator.")
-    guard_overflow: bool = Field(True, description="Keep a built decoder's residual stream in float32.")
+    force_fp32_ops: list[str] | None = Field(default=None, description="Operators that stay in float32.")
+    force_fp32_nodes: list[str] | None = Field(default=None, description="Nodes that stay in float32.")
+    force_fp16_inputs: dict[str, list[int]] | None = Field(
+        default=None, description="Inputs made float16, by operator."
+    )
+    guard_overflow: bool = Field(default=True, description="Keep a built decoder's residual stream in float32.")
     use_gqa: bool | None = Field(
-        None, description="Use GroupQueryAttention and an in-place cache. By default, for a single built decoder."
+        default=None,
+        description="Use GroupQueryAttention and an in-place cache. By default, for a single built decoder.",
     )
-    input_int32: bool = Field(False, description="Take int32 instead of int64 inputs.")
+    input_int32: bool = Field(default=False, description="Take int32 instead of int64 inputs.")
 
     def apply(self, model: Checkpoint | Draft, context: Context) -> Draft:
         draft = self.needs_onnx(model)

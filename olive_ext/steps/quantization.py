@@ -1,18 +1,33 @@
 """StreamingQuantization: weights become 4- or 8-bit blocks."""
 
 from collections import Counter
+from collections.abc import Collection
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import ClassVar, Literal
 
+import onnx_ir as ir
 from pydantic import Field
 
 from olive_ext.checkpoints.checkpoint import Checkpoint
 from olive_ext.errors import OliveExtError, nearest
-from olive_ext.graph.quantize import Scheme, Site, quantize
+from olive_ext.graph.quantize import quantize
+from olive_ext.graph.scheme import Scheme
+from olive_ext.graph.sites import Site, find_heads, find_sites
+from olive_ext.layerwise.calibrated import Calibration, guess
+from olive_ext.layerwise.cut import Ranked
+from olive_ext.layerwise.texts import read_text
+from olive_ext.quant.blockwise import Blockwise, Rounded
 from olive_ext.quant.prequantized import Repacked
-from olive_ext.steps.base import Context, Draft, Transform
+from olive_ext.steps.base import Context, Draft, Size, Transform
+from olive_ext.units import KIB, MIB, format_size
+from olive_ext.weights.blob import LocalFile
+from olive_ext.weights.skeleton import weights_of
 
 Bits = Literal[4, 8]
+Codings = dict[Site, Blockwise]
+# Upper bounds on what the graph, alignment and the manifest add to the weights.
+_PER_NODE, _PER_SITE, _RECORDS = 400, 6 * KIB, 24 * KIB
 # Fused operators that take only float weights, and the optimization option that avoids each.
 _HIDING = {
     "Attention": "'use_multi_head_attention': true",
@@ -29,18 +44,44 @@ class StreamingQuantization(Transform):
 
     twin_of: ClassVar[str] = "OnnxBlockWiseRtnQuantization"
 
-    bits: Bits = Field(4, description="Bits for each weight: 4 or 8.")
-    block_size: Literal[16, 32, 64, 128] = Field(32, description="Weights that share a scale: 16, 32, 64 or 128.")
-    head_bits: Bits = Field(8, description="Bits for the product that gives the logits, and an embedding tied to it.")
-    embedding_bits: Bits | None = Field(None, description="Bits for an untied token embedding. By default, `bits`.")
-    is_symmetric: bool = Field(False, description="Fix every zero point in the middle of the range.")
-    scale_search: bool = Field(True, description="Try several scales for each 4-bit block.")
-    accuracy_level: Literal[0, 1, 2, 3, 4] | None = Field(
-        None, description="MatMulNBits' attribute. By default 4 (int8 activations) on the CPU, and 0 elsewhere."
+    bits: Bits = Field(default=4, description="Bits for each weight: 4 or 8.")
+    block_size: Literal[16, 32, 64, 128] = Field(
+        default=32, description="Weights that share a scale: 16, 32, 64 or 128."
     )
-    axis: Literal[0] = Field(0, description="Blocks always run along the inner dimension of the product.")
-    nodes_to_include: list[str] | None = Field(None, description="Only these nodes; * and ? are wildcards.")
-    nodes_to_exclude: list[str] | None = Field(None, description="Not these nodes; * and ? are wildcards.")
+    head_bits: Bits = Field(
+        default=8, description="Bits for the product that gives the logits, and an embedding tied to it."
+    )
+    embedding_bits: Bits | None = Field(
+        default=None, description="Bits for an untied token embedding. By default, `bits`."
+    )
+    is_symmetric: bool = Field(default=False, description="Fix every zero point in the middle of the range.")
+    scale_search: bool = Field(default=True, description="Try several scales for each 4-bit block.")
+    balance_columns: bool = Field(
+        default=True, description="Even out the columns of v_proj, up_proj and down_proj first."
+    )
+    last_mlp_bits: Bits = Field(
+        default=8, description="Bits for the last layer's up_proj and down_proj, from 8 layers on."
+    )
+    calibration: list[Literal["awq", "clip", "gptq"]] = Field(
+        default=[], description="The calibrated methods to apply."
+    )
+    calibration_data: str | None = Field(
+        default=None, description="A text or .jsonl file, instead of the shipped text."
+    )
+    calibration_tokens: int = Field(default=16384, ge=1, le=1 << 21, description="The most tokens to calibrate on.")
+    calibration_device: Literal["auto", "cpu", "cuda"] = Field(
+        default="auto", description="Where torch does the algebra."
+    )
+    target_size: Literal["same"] | Size | None = Field(
+        default=None,
+        description="The output's size, met by choosing each tensor's bits and block; `same` keeps the usual one.",
+    )
+    accuracy_level: Literal[0, 1, 2, 3, 4] | None = Field(
+        default=None, description="MatMulNBits' attribute. By default 4 (int8 activations) on the CPU, and 0 elsewhere."
+    )
+    axis: Literal[0] = Field(default=0, description="Blocks always run along the inner dimension of the product.")
+    nodes_to_include: list[str] | None = Field(default=None, description="Only these nodes; * and ? are wildcards.")
+    nodes_to_exclude: list[str] | None = Field(default=None, description="Not these nodes; * and ? are wildcards.")
 
     def _chosen(self, site: Site) -> bool:
         name = site.node.name
@@ -55,19 +96,24 @@ class StreamingQuantization(Transform):
                 if not any(_matches(name, [pattern]) for name in names):
                     raise OliveExtError(f"'{option}' names '{pattern}', which is no node.{nearest(pattern, names)}")
         scheme = Scheme(
+            provider,
             self.bits,
             self.block_size,
             self.head_bits,
             self.embedding_bits or self.bits,
+            self.last_mlp_bits,
             self.is_symmetric,
             self.scale_search,
+            self.balance_columns,
             provider.accuracy_level if self.accuracy_level is None else self.accuracy_level,
         )
-        codings = {
-            coding: None
-            for graph in draft.graphs.values()
-            for coding in quantize(graph, scheme, provider, context.comparer, self._chosen)
-        }
+        codings: set[Blockwise] = set()
+        for graph in draft.graphs.values():
+            chosen = scheme.codings(graph, list(filter(self._chosen, find_sites(graph))), context.comparer)
+            if self.calibration or self.target_size:
+                chosen |= self._calibrated(draft, graph, chosen, scheme, context)
+            quantize(graph, chosen, scheme.accuracy_level)
+            codings.update(chosen.values())
         if not codings:
             raise OliveExtError(
                 "StreamingQuantization found no MatMul, Gemm or embedding with float weights to quantize. "
@@ -86,3 +132,43 @@ class StreamingQuantization(Transform):
                 f"The weights inside {kind} nodes stay in floats. To quantize them, optimize with {_HIDING[kind]}."
             )
         return draft
+
+    def _budget(self, draft: Draft, graph: ir.Model, usual: Codings, free: Collection[Site]) -> int:
+        """The bytes left for the free sites' codings."""
+        if not isinstance(self.target_size, int):
+            return sum(usual[site].nbytes for site in free)
+        replaced = {site.name for site in usual}
+        others = sum(weight.nbytes for weight in weights_of(graph) if weight.name not in replaced)
+        others += sum(coding.nbytes for coding in {usual[site] for site in usual if site not in free})
+        others += sum(companion.size for companion in draft.companions.values())
+        return self.target_size - others - _PER_NODE * len(graph.graph) - _PER_SITE * len(usual) - _RECORDS
+
+    def _calibrated(self, draft: Draft, graph: ir.Model, usual: Codings, scheme: Scheme, context: Context) -> Codings:
+        """Heads, embeddings and weights that came quantized keep their usual coding."""
+        Ranked(graph)  # which refuses what is not a decoder
+        heads = find_heads(graph)
+        sites = [
+            s for s in usual if s.node.op_type == "MatMul" and s.node not in heads and isinstance(usual[s], Rounded)
+        ]
+        if not sites:
+            raise OliveExtError(
+                "There is nothing to calibrate: no MatMul with float weights is left, besides the head."
+            )
+        text = Path(self.calibration_data).expanduser() if self.calibration_data else None
+        if text:
+            read_text(text, self.calibration_tokens)
+            context.files.append(LocalFile(text))
+        threads = self.threads or context.cores
+        job = Calibration(scheme, self.calibration, text, self.calibration_tokens, self.calibration_device, threads)
+        choices = {site: job.choices(site, free=bool(self.target_size), usual=usual[site].grid) for site in sites}
+        budget = self._budget(draft, graph, usual, choices)
+        least = sum(min(coding.nbytes for coding in options) for options in choices.values())
+        if isinstance(self.target_size, int) and least > budget:
+            smallest = format_size(self.target_size + least - budget + MIB // 10)
+            raise OliveExtError(f"'target_size' cannot be met: with these options the model takes at least {smallest}.")
+        if context.work is not None:
+            return job.run(graph, choices, budget, draft.companions.get("tokenizer.json"), context.work)
+        guessed = guess(choices, budget)
+        context.memory, streams = job.needs(sites, max(weight.nbytes for weight in weights_of(graph)))
+        context.disk = streams + sum(coding.nbytes for coding in guessed.values())
+        return guessed

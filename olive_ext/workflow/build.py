@@ -1,16 +1,20 @@
 """Builds a run of streaming passes into a folder: plans, checks that it fits, and writes once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from olive_ext.console import progress, say
 from olive_ext.errors import OliveExtError, some
 from olive_ext.graph.providers import Provider
+from olive_ext.preflight.machine import cores
 from olive_ext.preflight.needs import fit_build
-from olive_ext.workflow.cache import Cache, code_digest, digest_of
+from olive_ext.steps.base import Context
+from olive_ext.weights.compare import Comparer
+from olive_ext.workflow.cache import Cache, code_digest, digest_of, empty
 from olive_ext.workflow.config import Step
-from olive_ext.workflow.folder import MANIFEST, ModelFolder
+from olive_ext.workflow.folder import MANIFEST, ModelFolder, locked
 from olive_ext.workflow.plan import Plan, make_plan
 from olive_ext.workflow.source import Source
 from olive_ext.workflow.usage import measured
@@ -37,8 +41,26 @@ class Builder:
     max_memory: int | None = None
     rebuild: bool = False
 
-    def plan(self, source: Source, steps: Sequence[Step], *, final: bool, thorough: bool = False) -> Plan:
-        return make_plan(source, steps, self.provider, final=final, thorough=thorough)
+    def plan(self, source: Source, steps: Sequence[Step], *, final: bool) -> Plan:
+        """A plan from headers and samples."""
+        return make_plan(source, steps, Context(self.provider, Comparer(thorough=False)), final=final)
+
+    @contextmanager
+    def _completed(self, source: Source, plan: Plan, path: Path, *, final: bool) -> Iterator[Plan]:
+        """The plan with its comparisons and its calibration really made. Their work outlasts a failure."""
+        with ExitStack() as held:
+            work = None
+            if plan.context.memory:
+                work = self.cache.folder_for(f"{self.key(source, plan)}-work") if self.cache else path / ".calibration"
+                held.enter_context(locked(work))
+                if self.rebuild:
+                    empty(work)
+            if plan.is_provisional:
+                context = Context(self.provider, Comparer(thorough=True), work=work, cores=cores())
+                plan = make_plan(source, [stage.step for stage in plan.stages], context, final=final)
+            yield plan
+            if work:
+                empty(work)
 
     def key(self, source: Source, plan: Plan) -> str:
         """Differs whenever the result could. The inputs must have been fetched."""
@@ -66,12 +88,12 @@ class Builder:
             fit_build(plan, path, self.max_memory)
             for repository in plan.repositories:
                 repository.fetch()
-            if plan.guessed:
-                plan = self.plan(source, [stage.step for stage in plan.stages], final=final, thorough=True)
-            for note in plan.notes:
-                say(note)
-            with measured(plan.stages[-1].usage if plan.stages else None):
-                self._write(plan, folder)
+            with self._completed(source, plan, path, final=final) as complete:
+                plan = complete
+                for note in plan.context.notes:
+                    say(note)
+                with measured(plan.stages[-1].usage if plan.stages else None):
+                    self._write(plan, folder)
         key, names = self.key(source, plan), folder.files()
         if self.cache and not reused:
             label = f"{source.location}: {', '.join(stage.step.type for stage in plan.stages)}"

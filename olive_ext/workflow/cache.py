@@ -44,7 +44,7 @@ def library_versions() -> dict[str, str]:
 @functools.cache
 def code_digest() -> str:
     """Differs after any edit to this package, and any upgrade of a library that shapes its output."""
-    sources = sorted(Path(olive_ext.__file__).parent.rglob("*.py"))
+    sources = sorted(path for path in Path(olive_ext.__file__).parent.rglob("*") if path.suffix in (".py", ".txt"))
     return digest_of(library_versions(), [xxhash.xxh3_64_hexdigest(path.read_bytes()) for path in sources])
 
 

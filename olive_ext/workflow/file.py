@@ -15,9 +15,8 @@ MAX_WORKFLOW_BYTES = 4 * MIB
 
 def shipped_workflows() -> dict[str, Path]:
     spec = find_spec("olive_ext.workflows")
-    assert spec is not None and spec.submodule_search_locations
-    folders = [Path(folder) for folder in spec.submodule_search_locations if Path(folder).is_dir()]
-    return {path.stem: path for path in sorted(folders[0].glob("*.json"))}
+    assert spec is not None and spec.origin
+    return {path.stem: path for path in sorted(Path(spec.origin).parent.glob("*.json"))}
 
 
 def find_workflow(name: str) -> Path:

@@ -13,7 +13,6 @@ from olive_ext.graph.genai import GENAI_CONFIG, genai_config, recorded_decoder
 from olive_ext.graph.providers import Provider
 from olive_ext.steps.base import SINGLE, Context, Draft
 from olive_ext.weights.blob import Blob
-from olive_ext.weights.compare import Comparer
 from olive_ext.weights.onnx_writer import Layout, Storage
 from olive_ext.workflow.config import Step
 from olive_ext.workflow.source import COMPOSITE, ONNX, Source
@@ -34,14 +33,17 @@ class Plan:
     draft: Draft
     layout: Layout
     stages: list[Stage]
-    notes: list[str]
     repositories: list[Repository]
-    guessed: bool
-    """Whether weights were taken to be equal on samples alone. Such a plan is made again before it is written."""
+    context: Context
+
+    @property
+    def is_provisional(self) -> bool:
+        """Whether it rests on samples of weights, or leaves out a calibration. Its sizes are right all the same."""
+        return self.context.comparer.guessed or bool(self.context.memory)
 
     @property
     def inputs(self) -> list[Blob]:
-        return [blob for repository in self.repositories for blob in repository.used.values()]
+        return [*(blob for repository in self.repositories for blob in repository.used.values()), *self.context.files]
 
     @property
     def graph_names(self) -> list[str]:
@@ -71,9 +73,9 @@ def _describe_for_genai(draft: Draft, provider: Provider) -> None:
         draft.companions[GENAI_CONFIG] = Companion.of_bytes(dump_json(config))
 
 
-def make_plan(source: Source, steps: Sequence[Step], provider: Provider, *, final: bool, thorough: bool) -> Plan:
+def make_plan(source: Source, steps: Sequence[Step], context: Context, *, final: bool) -> Plan:
     """`final` means that no pass follows, so the result must suit the provider."""
-    context = Context(provider, Comparer(thorough))
+    provider = context.provider
     stages: list[Stage] = []
     with measured() as usage:
         opened = source.open(context.comparer)
@@ -89,4 +91,4 @@ def make_plan(source: Source, steps: Sequence[Step], provider: Provider, *, fina
         _describe_for_genai(model, provider)
         skeletons = {f"{name}.onnx": checked_skeleton(g, provider, final=final) for name, g in model.graphs.items()}
         layout = Layout(skeletons, storage)
-    return Plan(model, layout, stages, context.notes, opened.repositories, context.comparer.guessed)
+    return Plan(model, layout, stages, opened.repositories, context)

@@ -17,7 +17,13 @@ class Hub(ThreadingHTTPServer):
     @property
     def environment(self):
         address = f"http://127.0.0.1:{self.server_port}"
-        return {"HF_ENDPOINT": address, "HF_HOME": str(Path("hf").absolute()), "HF_HUB_CACHE": None, "HF_TOKEN": None}
+        return {
+            "HF_ENDPOINT": address,
+            "HF_HOME": str(Path("hf").absolute()),
+            "HF_HUB_CACHE": None,
+            "HF_TOKEN": None,
+            "HF_HUB_ETAG_TIMEOUT": "10",
+        }
 
     def publish(self, repo, folder, **extra):
         self.repos[repo] = {path.name: path.read_bytes() for path in Path(folder).iterdir()} | extra

@@ -1,0 +1,84 @@
+"""Chooses each weight's coding without any data, from its shape and its place in the model."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from olive_ext.graph.genai import recorded_decoder
+from olive_ext.graph.providers import Provider
+from olive_ext.graph.sites import Site, find_heads
+from olive_ext.quant.balance import Balance
+from olive_ext.quant.blockwise import BLOCK_SIZES, Blockwise, Grid, Rounded
+from olive_ext.quant.prequantized import Repacked, group_coded
+from olive_ext.weights.compare import Comparer
+
+# How far to even out the columns of each projection: 1 makes them all one size. The others gain nothing from it.
+_BALANCED = {"v_proj": 1.0, "up_proj": 0.75, "down_proj": 0.75}
+_DEEP = 8
+"""From this many layers on, 8 bits for the last MLP cost little."""
+_INT8_ACTIVATIONS = 4
+
+
+@dataclass(frozen=True)
+class Scheme:
+    provider: Provider
+    bits: int
+    block: int
+    head_bits: int
+    embedding_bits: int
+    last_mlp_bits: int
+    symmetric: bool
+    search: bool
+    balance: bool
+    accuracy_level: int
+
+    def grid(self, site: Site, bits: int, block: int) -> Grid:
+        blocks = math.ceil(site.matrix.width / block)
+        if self.provider.whole_blocks:
+            blocks += blocks % (8 // bits)
+        return Grid(bits, block, blocks, site.dtype.numpy())
+
+    def usual_grid(self, site: Site, bits: int) -> Grid:
+        """8 bits among 4-bit tensors are exact enough in long blocks, unless activations are rounded by block too."""
+        block = self.block
+        if bits > self.bits and self.accuracy_level != _INT8_ACTIVATIONS:
+            block = max([block, *(size for size in BLOCK_SIZES if not site.matrix.width % size)])
+        return self.grid(site, bits, block)
+
+    def rounded(self, site: Site, grid: Grid) -> Rounded:
+        strength = next((value for name, value in _BALANCED.items() if f"/{name}/" in (site.node.name or "")), None)
+        balance = (
+            Balance(site.matrix, strength, grid.scale_dtype) if strength and self.balance and grid.bits == 4 else None
+        )
+        return Rounded(site.matrix, grid, self.symmetric, self.search, input_scale=balance)
+
+    def _coding(self, site: Site, bits: int) -> Blockwise:
+        if coded := group_coded(site.matrix):
+            fits = [size for size in BLOCK_SIZES if coded.group == coded.width or not coded.group % size]
+            if fits:
+                block = min(fits[-1], max(BLOCK_SIZES[0], 1 << (coded.width - 1).bit_length()))
+                return Repacked(coded, self.grid(site, max(coded.bits, 4), block))
+        return self.rounded(site, self.usual_grid(site, bits))
+
+    def codings(self, model: ir.Model, sites: Sequence[Site], comparer: Comparer) -> dict[Site, Blockwise]:
+        built, last_products = recorded_decoder(model), find_heads(model)
+        depth = built["decoder"]["num_hidden_layers"] if built else 0
+        last_mlp = tuple(f"/model/layers.{depth - 1}/mlp/{name}_proj/" for name in ("up", "down") if depth >= _DEEP)
+        heads = {site: self._coding(site, self.head_bits) for site in sites if site.node in last_products}
+        largest = max((site.matrix.size for site in sites if site.is_embedding), default=0)
+
+        def choose(site: Site) -> Blockwise:
+            if not site.is_embedding:
+                sensitive = (site.node.name or "").startswith(last_mlp)
+                return self._coding(site, max(self.bits, self.last_mlp_bits) if sensitive else self.bits)
+            for head, coding in heads.items():
+                # The builder has given a tied pair one recipe; an exporter may have stored it twice.
+                alike = not built and head.matrix.shape == site.matrix.shape
+                if head.matrix == site.matrix or (alike and comparer.same(head.matrix, site.matrix)):
+                    return coding
+            # Tables of positions and segments are small, and an error in them reaches every token.
+            return self._coding(site, self.embedding_bits if site.matrix.size == largest else 8)
+
+        return {site: heads.get(site) or choose(site) for site in sites}

@@ -1,0 +1,1 @@
+"""Running a model one range of layers at a time, to calibrate it and to measure it."""

@@ -1,0 +1,96 @@
+"""Calibrated quantization of one decoder: what it will need, the choice of grids for a size, and the run itself."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from olive_ext.companions import Companion
+from olive_ext.console import progress
+from olive_ext.errors import OliveExtError
+from olive_ext.graph.genai import recorded_decoder
+from olive_ext.graph.scheme import Scheme
+from olive_ext.graph.sites import Site
+from olive_ext.layerwise import texts
+from olive_ext.layerwise.cut import Ranked
+from olive_ext.quant.allocation import allocate
+from olive_ext.quant.balance import Balance
+from olive_ext.quant.blockwise import BLOCK_SIZES, Blockwise, Grid, Rounded
+from olive_ext.units import MIB
+
+CALIBRATED_ON = "olive_ext.calibrated_on"
+"""Model metadata: digests of passages of the calibration text, by which an evaluation on it is refused."""
+_TORCH = 420 * MIB
+
+
+@dataclass(frozen=True)
+class Calibration:
+    scheme: Scheme
+    methods: Sequence[str]
+    text: Path | None
+    tokens: int
+    device: str
+    threads: int
+
+    def coding(self, site: Site, grid: Grid) -> Rounded:
+        coding = self.scheme.rounded(site, grid)
+        if "awq" in self.methods and grid.bits == 4:  # a stand-in for the factors that the search will find
+            return replace(coding, input_scale=Balance(site.matrix, 0, grid.scale_dtype))
+        return coding
+
+    def choices(self, site: Site, *, free: bool, usual: Grid) -> list[Rounded]:
+        """The ways to code a site. The first is the one whose harm is measured."""
+        if not free:
+            return [self.coding(site, usual)]
+        grids = [self.scheme.grid(site, 4, block) for block in (self.scheme.block, *BLOCK_SIZES)]
+        grids.append(replace(self.scheme, bits=4).usual_grid(site, 8))
+        return [self.coding(site, grid) for grid in dict.fromkeys(grids)]
+
+    def needs(self, sites: Sequence[Site], table_bytes: int) -> tuple[int, int]:
+        """The memory that the run adds to the process, and its disk beside the codes."""
+        widest, largest = max(site.matrix.width for site in sites), max(site.matrix.size for site in sites)
+        fitting = (15 * widest**2 if "gptq" in self.methods else 0) + 24 * 4 * texts.WINDOW * widest + 26 * largest
+        item = max(int(site.dtype.itemsize) for site in sites)
+        return _TORCH + max(fitting, int(1.3 * table_bytes)), 2 * self.tokens * 2 * (item + 2) * widest
+
+    def run(
+        self,
+        model: ir.Model,
+        choices: Mapping[Site, Sequence[Rounded]],
+        budget: int,
+        tokenizer: Companion | None,
+        folder: Path,
+    ) -> dict[Site, Blockwise]:
+        from olive_ext.layerwise.calibration import Journal, calibrate
+        from olive_ext.layerwise.products import Algebra
+        from olive_ext.layerwise.sensitivity import measure_harm
+
+        if tokenizer is None:
+            raise OliveExtError("Calibration needs the model's tokenizer, and this model has none.")
+        tokenizer.write(folder / "tokenizer.json")
+        context = (recorded_decoder(model) or {}).get("context_length", texts.WINDOW)
+        path = self.text or texts.CALIBRATION_TEXT
+        windows, used = texts.Encoder(folder / "tokenizer.json", context).windows(
+            texts.read_text(path, self.tokens), self.tokens, str(path), vary=self.text is None
+        )
+        model.metadata_props[CALIBRATED_ON] = json.dumps(sorted(set(texts.passages(used))))
+        ranked, algebra, journal = Ranked(model), Algebra(self.device, self.threads), Journal(folder)
+        if "chosen" not in journal.state:
+            chosen = [0] * len(choices)
+            if any(len(options) > 1 for options in choices.values()):
+                grids = {site: [coding.grid for coding in options] for site, options in choices.items()}
+                with progress("Measuring each tensor's sensitivity", len(grids), in_bytes=False) as advance:
+                    harm = measure_harm(ranked, grids, windows[0], algebra, advance)
+                sized = [[(c.nbytes, h) for c, h in zip(choices[site], harm[site], strict=True)] for site in choices]
+                chosen = allocate(sized, budget)
+            journal.record(chosen=chosen)
+        codings = {site: choices[site][index] for site, index in zip(choices, journal.state["chosen"], strict=True)}
+        return calibrate(ranked, codings, windows, self.methods, algebra, journal) if self.methods else dict(codings)
+
+
+def guess(choices: Mapping[Site, Sequence[Rounded]], budget: int) -> dict[Site, Blockwise]:
+    """Codings of the size that the measured ones will have, for the preflight."""
+    sized = [[(coding.nbytes, 1 / coding.nbytes) for coding in options] for options in choices.values()]
+    return {site: choices[site][index] for site, index in zip(choices, allocate(sized, budget), strict=True)}

@@ -1,0 +1,195 @@
+"""Cuts a graph into parts that run in turn, handing on the values that later parts need.
+
+Nodes are ranked by how many products with a weight lie between them and the inputs. In a decoder a layer is four
+ranks: the attention's inputs, its output, the MLP's inputs and its output. Any run of ranks is a valid part.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from olive_ext.errors import OliveExtError
+from olive_ext.graph.emit import prune, subgraphs_of
+from olive_ext.graph.merge import SWITCH
+from olive_ext.graph.providers import CPU
+from olive_ext.graph.types import infer_types
+from olive_ext.privacy import import_onnxruntime
+from olive_ext.weights.recipe import Recipe
+from olive_ext.weights.skeleton import Weight
+
+_PRODUCTS = ("MatMul", "Gemm", "FusedMatMul", "MatMulNBits")
+
+
+def inputs_of(node: ir.Node) -> list[ir.Value]:
+    """Including what its subgraphs take from outside."""
+    inner = [value for graph in subgraphs_of(node) for n in graph.all_nodes() for value in n.inputs]
+    return [value for value in (*node.inputs, *inner) if value is not None and value.graph is node.graph]
+
+
+@dataclass
+class Part:
+    """Some nodes, ready to run once their weights are read."""
+
+    model: ir.Model
+    nodes: list[ir.Node]
+    inputs: list[ir.Value]
+    outputs: list[ir.Value]
+    initializers: list[ir.Value]
+
+    def load(self, threads: int) -> "Loaded":
+        def declared(value: ir.Value) -> onnx.ValueInfoProto:
+            if value.dtype is None:
+                raise OliveExtError(f"The model cannot be run in parts, since the type of '{value.name}' is unknown.")
+            return onnx.helper.make_tensor_value_info(value.name or "", value.dtype.value, None)
+
+        graph = onnx.GraphProto(name="part", node=[ir.serde.serialize_node(node) for node in self.nodes])
+        graph.input.extend(map(declared, self.inputs))
+        graph.output.extend(map(declared, self.outputs))
+        fed = {}
+        for value in self.initializers:
+            tensor, name = value.const_value, value.name or ""
+            assert tensor is not None
+            # A float weight is an input, which saves two copies. A quantized one must be a constant to be prepacked.
+            packed = any(node.op_type.endswith(("NBits", "Quantized")) for node in value.consumers())
+            if isinstance(tensor, Weight) and not packed:
+                graph.input.append(onnx.helper.make_tensor_value_info(name, tensor.dtype.value, tensor.shape.numpy()))
+                fed[name] = tensor.numpy()
+            else:
+                graph.initializer.add(
+                    name=name, data_type=tensor.dtype.value, dims=tensor.shape.numpy(), raw_data=tensor.tobytes()
+                )
+        opsets = [onnx.helper.make_opsetid(*entry) for entry in self.model.opset_imports.items()]
+        proto = onnx.helper.make_model(
+            graph, opset_imports=opsets, ir_version=self.model.ir_version
+        ).SerializeToString()
+        del graph
+        return Loaded(proto, fed, threads)
+
+
+class Loaded:
+    def __init__(self, proto: bytes, weights: dict[str, np.ndarray], threads: int) -> None:
+        runtime = import_onnxruntime()
+        if runtime is None:
+            raise OliveExtError("Running a model needs ONNX Runtime. Install the extra cpu, directml or cuda.")
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level, options.enable_cpu_mem_arena = threads, 4, False
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        self._session, self._weights = runtime.InferenceSession(proto, options, providers=[CPU.name]), weights
+        self.inputs = [value.name for value in self._session.get_inputs() if value.name not in weights]
+        self.outputs = [value.name for value in self._session.get_outputs()]
+
+    def run(self, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        feed = {name: values[name] for name in self.inputs} | self._weights
+        return dict(zip(self.outputs, self._session.run(None, feed), strict=True))
+
+
+class Ranked:
+    """A decoder's nodes by rank, as far as its logits depend on them."""
+
+    def __init__(self, model: ir.Model) -> None:
+        names = [value.name for value in model.graph.inputs]
+        logits = next((value for value in model.graph.outputs if value.name == "logits"), None)
+        if logits is None or "input_ids" not in names or SWITCH in names or not any("past" in (n or "") for n in names):
+            raise OliveExtError(
+                "This needs one unmerged decoder, with input_ids, a cache and logits. Build it without 'decoder_pair'."
+            )
+        infer_types(model)
+        self.model, self.logits = model, logits
+        self.ranks: list[list[ir.Node]] = [[]]
+        self._rank: dict[ir.Value, int] = dict.fromkeys((v for v in model.graph.inputs if not v.is_initializer()), 0)
+        needed, nodes = {logits}, []
+        for node in reversed(model.graph):
+            if needed.intersection(node.outputs):
+                needed.update(inputs_of(node))
+                nodes.append(node)
+        for node in reversed(nodes):
+            known = [self._rank[value] for value in inputs_of(node) if value in self._rank]
+            if known:  # the others compute constants, and go into every part that uses them
+                rank = max(known) + (node.op_type in _PRODUCTS and node.inputs[1] not in self._rank)
+                self.ranks += [[]] if rank == len(self.ranks) else []
+                self.ranks[rank].append(node)
+                self._rank |= dict.fromkeys(node.outputs, rank)
+
+    def part(self, nodes: Sequence[ir.Node], later: Collection[ir.Value]) -> Part:
+        """`later` has the values that anything after these nodes reads."""
+        made = {value for node in nodes for value in node.outputs}
+        constants: dict[ir.Node, None] = {}
+        inputs: dict[ir.Value, None] = {}
+        initializers: dict[ir.Value, None] = {}
+
+        def need(value: ir.Value) -> None:
+            if value in self._rank:
+                inputs.update({} if value in made else {value: None})
+            elif (producer := value.producer()) is None:
+                initializers[value] = None
+            elif producer not in constants:
+                for source in inputs_of(producer):
+                    need(source)
+                constants[producer] = None
+
+        for value in (value for node in nodes for value in inputs_of(node)):
+            need(value)
+        outputs = [value for node in nodes for value in node.outputs if value in later]
+        return Part(self.model, [*constants, *nodes], list(inputs), outputs, list(initializers))
+
+    def read_from(self, rank: int) -> set[ir.Value]:
+        """The values that this rank and those after it read."""
+        return {self.logits, *(value for nodes in self.ranks[rank:] for node in nodes for value in inputs_of(node))}
+
+    def parts(self, weight_bytes: int) -> Iterable[tuple[Part, set[str]]]:
+        """Runs of ranks with about that many bytes of weights, each with the names that are still needed after it."""
+        start = 0
+        while start < len(self.ranks):
+            stop, size = start, 0
+            while stop < len(self.ranks):
+                recipes = _recipes(self.part(self.ranks[stop], ()))
+                size += sum(recipe.nbytes for recipe in recipes)
+                if size > weight_bytes and stop > start:
+                    break
+                stop += 1
+            later = self.read_from(stop)
+            yield (
+                self.part([n for nodes in self.ranks[start:stop] for n in nodes], later),
+                {v.name or "" for v in later},
+            )
+            start = stop
+
+    def first_step(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        """The graph's inputs for one sequence and an empty cache."""
+        known = {
+            "input_ids": ids[None],
+            "attention_mask": np.ones_like(ids)[None],
+            "position_ids": np.arange(ids.size)[None],
+        }
+        feed = {}
+        for value in (value for value in self.model.graph.inputs if not value.is_initializer()):
+            name, shape = value.name or "", value.shape
+            assert value.dtype is not None
+            if name in known:
+                feed[name] = known[name].astype(value.dtype.numpy())
+            elif "past" in name and shape is not None and len(shape) == 4 and isinstance(shape[1], int):
+                feed[name] = np.zeros(
+                    (1, shape[1], 0, shape[3] if isinstance(shape[3], int) else 0), value.dtype.numpy()
+                )
+            else:
+                raise OliveExtError(f"The model has the input '{name}', which cannot be made from a text.")
+        return feed
+
+
+def _recipes(part: Part) -> list[Recipe]:
+    return [value.const_value.recipe for value in part.initializers if isinstance(value.const_value, Weight)]
+
+
+def give_all_logits(model: ir.Model) -> None:
+    """Take away the builder's choice of the last position."""
+    for node in model.graph:
+        if (
+            node.op_type == "GatherElements"
+            and (node.name or "").startswith("/lm_head/")
+            and node.inputs[0] is not None
+        ):
+            node.outputs[0].replace_all_uses_with(node.inputs[0])
+    prune(model.graph)

@@ -1,0 +1,100 @@
+"""GPTQ: columns are rounded in turn, most active first, and later columns make up for each one's error.
+
+Every block's scale and zero point are fixed beforehand, so the result needs no `g_idx`.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from olive_ext.quant.blockwise import Grid
+from olive_ext.weights.floats import f32, kernel
+
+_DAMPING = 0.1
+"""Added to each feature's energy, in proportion to it, so that a short calibration text is not overfitted."""
+_PANEL = 128
+_LANES = 256
+
+
+@dataclass
+class Curvature:
+    """The inputs' second moments H, damped and in the order of rounding, as H = factor @ factor.T."""
+
+    order: Any
+    factor: Any
+    """Upper triangular."""
+
+    @classmethod
+    def of(cls, moments: Any) -> "Curvature":
+        energy = moments.diagonal().clone()
+        backwards = energy.argsort(stable=True)
+        moments = moments.index_select(0, backwards).index_select(1, backwards)
+        floor, damping = energy.median() * 1e-3 + 1e-20, _DAMPING
+        while True:
+            moments.diagonal().copy_(energy[backwards] * (1 + damping) + floor)
+            lower, failed = torch.linalg.cholesky_ex(moments)
+            if not failed:
+                del moments
+                return cls(backwards.flip(0), lower.flip(0, 1))
+            damping *= 4  # rounding has left the moments slightly indefinite
+
+    def solve(self, rows: Any) -> Any:
+        """rows @ inverse(H)"""
+        half = torch.linalg.solve_triangular(self.factor.T, rows[:, self.order], upper=False, left=False)
+        return torch.linalg.solve_triangular(self.factor, half, upper=True, left=False)[:, self.order.argsort()]
+
+    def importance(self) -> np.ndarray:
+        """What a column's rounding error costs once the later columns have made up for it."""
+        return self.factor.diagonal().square()[self.order.argsort()].cpu().numpy()
+
+
+@kernel
+def _round_panel(
+    weights: np.ndarray,
+    carried: np.ndarray,
+    feedback: np.ndarray,
+    scales: np.ndarray,
+    zeros: np.ndarray,
+    top: float,
+    codes: np.ndarray,
+) -> None:
+    """Every array but `feedback` has a row for each column of the matrix. `carried` is replaced by the errors."""
+    limit = f32(top)
+    for start in range(0, weights.shape[1], _LANES):
+        count = min(_LANES, weights.shape[1] - start)
+        for k in range(weights.shape[0]):
+            own, weight, scale, zero = carried[k, start:], weights[k, start:], scales[k, start:], zeros[k, start:]
+            for j in range(k):
+                earlier, share = carried[j, start:], feedback[j, k]
+                for i in range(count):
+                    own[i] += share * earlier[i]
+            code = codes[k, start:]
+            for i in range(count):
+                steps = np.rint((weight[i] + own[i]) / scale[i]) if scale[i] != 0 else f32(0)
+                level = min(max(steps + zero[i], f32(0)), limit)
+                code[i] = np.uint8(level)
+                own[i] = weight[i] - (level - zero[i]) * scale[i]
+
+
+def round_in_turn(
+    weights: Any, curvature: Curvature, grid: Grid, scales: np.ndarray, zeros: np.ndarray, factors: np.ndarray
+) -> np.ndarray:
+    """The codes of `weights`, one to a byte, padded with zero points. A column's step is its factor times its scale."""
+    order, factor = curvature.order, curvature.factor
+    columns = weights.T.index_select(0, order).contiguous()
+    errors, places = torch.empty_like(columns), order.cpu().numpy()
+    by_block = np.ascontiguousarray(scales.T), np.ascontiguousarray(zeros.T, np.float32)
+    codes = np.repeat(zeros.T, grid.block, axis=0)
+    for start in range(0, len(places), _PANEL):
+        panel = slice(start, start + _PANEL)
+        feedback = factor[: panel.stop, panel] / factor.diagonal()[panel]
+        carried = (feedback[:start].T @ errors[:start]).cpu().numpy()
+        rounded = np.empty(carried.shape, np.uint8)
+        within = np.ascontiguousarray(feedback[start:].cpu().numpy())
+        scale, zero = (part[places[panel] // grid.block] for part in by_block)
+        scale *= factors[places[panel], None]
+        _round_panel(columns[panel].cpu().numpy(), carried, within, scale, zero, 2.0**grid.bits - 1, rounded)
+        errors[panel], codes[places[panel]] = torch.from_numpy(carried), rounded
+    return np.ascontiguousarray(codes.T)

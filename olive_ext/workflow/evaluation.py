@@ -1,0 +1,95 @@
+"""Measures a built model against its checkpoint. The checkpoint's predictions are computed once, and cached."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import onnx_ir as ir
+
+from olive_ext.errors import OliveExtError
+from olive_ext.graph.genai import recorded_decoder
+from olive_ext.graph.providers import CPU
+from olive_ext.layerwise import quality, texts
+from olive_ext.layerwise.calibrated import CALIBRATED_ON
+from olive_ext.preflight.machine import cores
+from olive_ext.steps.base import SINGLE, Context, Draft
+from olive_ext.steps.conversion import StreamingOnnxConversion
+from olive_ext.steps.optimization import StreamingOrtTransformersOptimization
+from olive_ext.weights.compare import Comparer
+from olive_ext.workflow.cache import Cache, code_digest, digest_of, empty
+from olive_ext.workflow.folder import locked
+from olive_ext.workflow.source import Opened, Source
+
+DEFAULT_TOKENS = 8 * texts.WINDOW
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    figures: dict[str, quality.Figure]
+    scored_tokens: int
+
+
+def _fetched(source: Source) -> Opened:
+    comparer = Comparer(thorough=False)
+    opened = source.open(comparer)
+    for repository in opened.repositories:
+        repository.fetch()
+    return source.open(Comparer(thorough=True)) if comparer.guessed else opened
+
+
+def _draft(opened: Opened) -> Draft:
+    """A checkpoint is run as its float32 graph, which the tests hold to transformers."""
+    if isinstance(opened.model, Draft):
+        return opened.model
+    context = Context(CPU, Comparer(thorough=True))
+    draft = StreamingOnnxConversion().apply(opened.model, context)
+    return StreamingOrtTransformersOptimization().apply(draft, context) if opened.model.has_builder else draft
+
+
+def _graph(draft: Draft) -> ir.Model:
+    return draft.graphs.get(SINGLE) or next(iter(draft.graphs.values()))
+
+
+def _expected(reference: Source, windows: np.ndarray, cache: Cache, held: ExitStack) -> Iterator[np.ndarray]:
+    opened = _fetched(reference)
+    inputs = [(blob.name, blob.stamp) for repository in opened.repositories for blob in repository.used.values()]
+    key = digest_of(code_digest(), inputs, windows.tolist())
+    folder, names = cache.folder_for(key), [f"{index}.npy" for index in range(len(windows))]
+    held.enter_context(locked(folder))
+    if cache.recall(folder, key) is None:
+        empty(folder)
+        with TemporaryDirectory(dir=folder) as scratch:
+            found = quality.predictions(
+                _graph(_draft(opened)), windows, Path(scratch), cores(), "Running the reference"
+            )
+            for values, name in zip(found, names, strict=True):
+                np.save(folder / name, values)
+        cache.remember(folder, key, names, f"{reference.location}: predictions", {})
+    return (np.load(folder / name) for name in names)
+
+
+def evaluate(model: Source, reference: Source | None, text: Path | None, tokens: int, cache: Cache) -> Evaluation:
+    draft, text = _draft(_fetched(model)), text or texts.EVALUATION_TEXT
+    graph = _graph(draft)
+    if "tokenizer.json" not in draft.companions:
+        raise OliveExtError(f"{model.location} has no tokenizer.json beside the model, so no text can be given to it.")
+    with ExitStack() as held:
+        cache.root.mkdir(parents=True, exist_ok=True)
+        scratch = Path(held.enter_context(TemporaryDirectory(dir=cache.root)))
+        draft.companions["tokenizer.json"].write(scratch / "tokenizer.json")
+        context = (recorded_decoder(graph) or {}).get("context_length") or draft.attributes.get("n_positions")
+        encoder = texts.Encoder(scratch / "tokenizer.json", context or texts.WINDOW)
+        windows, used = encoder.windows(texts.read_text(text, tokens), tokens, str(text))
+        del encoder
+        if set(json.loads(graph.metadata_props.get(CALIBRATED_ON, "[]"))) & set(texts.passages(used)):
+            raise OliveExtError(
+                f"The model was calibrated on passages of {text}, which would flatter it. Use another text."
+            )
+        expected = _expected(reference, windows, cache, held) if reference else None
+        found = quality.predictions(graph, windows, scratch, cores(), "Running the model")
+        figures = quality.score(found, expected, windows)
+    return Evaluation(figures, len(windows) * (windows.shape[1] - windows.shape[1] // 2 - 1))

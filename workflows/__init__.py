@@ -1,0 +1,1 @@
+"""The shipped workflows. This file makes the folder a package, which editable installs need to find it."""
