@@ -7,6 +7,7 @@ import json
 import sys
 from pathlib import Path
 
+import onnxruntime
 from measure import arguments, folder_size, measure, read_through, row, scratch, script
 from synthetic import checkpoint
 
@@ -49,7 +50,7 @@ def prepare(name: str, work: Path) -> tuple[Path, Path]:
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--model", default="1.7B-8-layers")
-    parser.add_argument("--ours-only", action="store_true")
+    parser.add_argument("--passes", nargs="+", default=["Optimization", "Quantization", "Merging"])
     options = parser.parse_args()
     export, pair = prepare(options.model, options.work)
     config = json.loads((export / "config.json").read_bytes())
@@ -67,14 +68,16 @@ def main() -> None:
     ]
     row("pass", "input", "ours", "peer", "peer's figures", "time against ours")
     row(*["---"] * 6)
-    for ours, peer, settings, source in jobs:
+    for ours, peer, settings, source in (job for job in jobs if job[0].endswith(tuple(options.passes))):
         results, given = [], source / "model.onnx" if source is export else source
-        for kind in (ours,) if options.ours_only else (ours, peer):
+        for kind in (ours, peer):
             read_through(source)
             with scratch(options.work) as folder:
                 merge = [sys.executable, "-c", _MERGE, *(source / part for part in _PAIR)]
                 command = merge if kind == "merge_decoders" else olive_run(folder, kind, settings, given)
                 results.append(measure(command, cwd=folder))
+                if kind == ours:
+                    onnxruntime.InferenceSession(folder / "out/model.onnx", providers=["CPUExecutionProvider"])
                 if not results[-1].failure and folder_size(folder) < folder_size(source) / 20:
                     results[-1].failure = "no model"
         ratio = "" if results[-1].failure else f"{results[-1].seconds / results[0].seconds:.1f}"

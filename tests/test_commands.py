@@ -119,6 +119,6 @@ def test_doctor_finds_no_runtime(monkeypatch):
     assert "No ONNX Runtime" in problem and "pip install onnxruntime" in problem
 
 
-@pytest.mark.parametrize("words", ["run", "preflight", "doctor", "inspect", "cache list", "cache prune"])
+@pytest.mark.parametrize("words", ["run", "preflight", "doctor", "inspect", "evaluate", "cache list", "cache prune"])
 def test_help_has_an_example(words):
     assert f"Example: olive-ext {words}" in command("olive-ext", *words.split(), "--help").stdout

@@ -157,7 +157,7 @@ def test_bytes_do_not_depend_on_threads(tmp_path):
 @pytest.mark.parametrize("workflow", ["llama_v2_dml", "llama_v2_dml_fp16"])
 def test_the_chain_reads_once_and_writes_once(tmp_path, llama, workflow):
     run(workflow, llama.path, "warm")
-    made = checkpoints.make(tmp_path / "source", "llama", vocab_size=40_000, intermediate_size=20_000)
+    made = checkpoints.make(tmp_path / "source", "llama", hidden_size=1024, intermediate_size=2048)
     before = psutil.Process().io_counters()
     written = decoding.weight_bytes(run(workflow, made.path))
     after = psutil.Process().io_counters()

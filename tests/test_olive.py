@@ -69,6 +69,11 @@ def test_stock_passes_before_and_after(llama, passes):
     assert all(node["olive_ext"].get("reused", True) for node in last_footprint().values())
 
 
+def test_a_stock_pass_first_keeps_the_tokenizer(llama):
+    folder = build(build(llama.path, CONVERT, output="onnx"), RTN, OPTIMIZE)
+    assert (folder / "tokenizer.json").exists() and logit_error(folder, llama.model) < 0.1
+
+
 def test_a_stock_pass_takes_a_pair(llama):
     folder = build(llama.path, CONVERT | {"decoder_pair": True}, RTN, MERGE)
     assert operators(folder)["MatMulNBits"] == 2 and logit_error(folder, llama.model) < 0.1

@@ -19,6 +19,7 @@ from olive.engine import Engine
 from olive.engine.config import EngineConfig
 from olive.engine.output import WorkflowOutput
 from olive.engine.packaging.packaging_generator import generate_output_artifacts
+from olive.evaluator.metric_result import joint_metric_key
 from olive.hardware import AcceleratorSpec
 from olive.logging import set_default_logger_severity
 from olive.model import ModelConfig
@@ -29,6 +30,7 @@ from pydantic import ValidationError
 from olive_ext.console import say
 from olive_ext.documents import describe_invalid
 from olive_ext.errors import OliveExtError, nearest
+from olive_ext.host import evaluator as quality
 from olive_ext.host.stock import StockRunner, deliver
 from olive_ext.preflight.report import Report
 from olive_ext.workflow import footprint
@@ -101,6 +103,7 @@ class _Engine(Engine):
                 source, model_id = built.result, self._note(nodes)
                 ids += [node["model_id"] for node in nodes]
                 continue
+            source = source.spelled_out() if source is self.workflow.source else source
             for step in run:
                 entry = self.computed_passes_configs[step.name]
                 kind = self.olive_config.import_pass_module(entry.type)
@@ -116,6 +119,16 @@ class _Engine(Engine):
         evaluator = self.evaluator_for_pass(steps[-1].name)
         model = ModelConfig.from_json(source.to_json())
         return False, evaluator and self._evaluate_model(model, model_id, evaluator, accelerator), ids
+
+    def resolve_goals(self, input_model_config: Any, input_model_id: str, metrics: Any, accelerator_spec: Any) -> Any:
+        """Olive drops thresholds unless some other goal needs a baseline."""
+        thresholds = {
+            joint_metric_key(metric.name, measure.name): measure.goal.value
+            for metric in metrics
+            for measure in metric.sub_types
+            if measure.goal and measure.goal.type == "threshold"
+        }
+        return thresholds | super().resolve_goals(input_model_config, input_model_id, metrics, accelerator_spec)
 
     def _load_model(self, model_id: str) -> Any:
         described = self.nodes[model_id]["model_config_data"]
@@ -141,8 +154,15 @@ def _check_stock_options(config: Any, table: Any, accelerator: Any) -> None:
 
 
 def _parsed(workflow: Workflow) -> Any:
+    document = copy.deepcopy(workflow.document)
+    named = document.get("evaluators") or {}
+    named.update({name: quality.completed(entry, workflow) for name, entry in named.items()})
+    chosen = document["evaluator"] = quality.completed(document.get("evaluator"), workflow)
+    chosen = named.get(chosen) if isinstance(chosen, str) else chosen
+    if isinstance(chosen, dict) and chosen.get("type") == quality.NAME:
+        document.setdefault("evaluate_input_model", False)  # it is the reference
     try:
-        return RunConfig.parse_file_or_obj(copy.deepcopy(workflow.document))
+        return RunConfig.parse_file_or_obj(document)
     except ValidationError as error:
         raise OliveExtError(f"Olive rejects the workflow: {describe_invalid(error)}.") from None
 
@@ -162,7 +182,7 @@ def run_with_engine(workflow: Workflow, package_config: Any = None, started: flo
     with ModelFolder(workflow.output).held(), tempfile.TemporaryDirectory() as scratch:
         report = admit(workflow, builder)
         engine = _Engine(
-            **settings.model_dump(include=EngineConfig.model_fields.keys()),
+            **{name: getattr(settings, name) for name in EngineConfig.model_fields},
             olive_config=table,
             cache_config=CacheConfig(cache_dir=str(Cache(workflow.cache).root / "olive")),
         )
@@ -184,10 +204,12 @@ def run_with_engine(workflow: Workflow, package_config: Any = None, started: flo
             run(config.input_model, input_id, accelerator, Path(scratch))
 
         output = WorkflowOutput(accelerator, engine.footprint)
-        if not output.has_output_model():
-            cause = f" The last failure was: {engine.failures[-1]}" if engine.failures else ""
-            raise OliveExtError(f"No candidate of the search gave a model that meets its goals.{cause}")
         best = output.get_best_candidate()
+        if best is None or (best.metrics and not best.metrics["if_goals_met"]):
+            scores = [str(node.metrics.value) for node in engine.footprint.nodes.values() if node.metrics]
+            measured = f" The last one measured {' '.join(scores[-1].split())}." if scores else ""
+            cause = f" The last failure was: {engine.failures[-1]}" if engine.failures else ""
+            raise OliveExtError(f"No model meets the workflow's goals.{measured}{cause}")
         source = Source.of(best.olive_model_config)
         if engine.delivered:
             size, reused = engine.delivered.size, engine.delivered.reused

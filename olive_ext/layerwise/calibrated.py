@@ -22,7 +22,7 @@ from olive_ext.units import MIB
 
 CALIBRATED_ON = "olive_ext.calibrated_on"
 """Model metadata: digests of passages of the calibration text, by which an evaluation on it is refused."""
-_TORCH = 420 * MIB
+_TORCH = 330 * MIB
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,12 @@ class Calibration:
         grids.append(replace(self.scheme, bits=4).usual_grid(site, 8))
         return [self.coding(site, grid) for grid in dict.fromkeys(grids)]
 
-    def needs(self, sites: Sequence[Site], table_bytes: int) -> tuple[int, int]:
+    def needs(self, sites: Sequence[Site], table_size: int) -> tuple[int, int]:
         """The memory that the run adds to the process, and its disk beside the codes."""
         widest, largest = max(site.matrix.width for site in sites), max(site.matrix.size for site in sites)
-        fitting = (15 * widest**2 if "gptq" in self.methods else 0) + 24 * 4 * texts.WINDOW * widest + 26 * largest
+        fitting = (14 * widest**2 if "gptq" in self.methods else 0) + 16 * 4 * texts.WINDOW * widest + 26 * largest
         item = max(int(site.dtype.itemsize) for site in sites)
-        return _TORCH + max(fitting, int(1.3 * table_bytes)), 2 * self.tokens * 2 * (item + 2) * widest
+        return _TORCH + max(fitting, 7 * table_size), 2 * self.tokens * 2 * (item + 2) * widest
 
     def run(
         self,
@@ -72,22 +72,22 @@ class Calibration:
         tokenizer.write(folder / "tokenizer.json")
         context = (recorded_decoder(model) or {}).get("context_length", texts.WINDOW)
         path = self.text or texts.CALIBRATION_TEXT
-        windows, used = texts.Encoder(folder / "tokenizer.json", context).windows(
+        sample = texts.Encoder(folder / "tokenizer.json", context).sample(
             texts.read_text(path, self.tokens), self.tokens, str(path), vary=self.text is None
         )
-        model.metadata_props[CALIBRATED_ON] = json.dumps(sorted(set(texts.passages(used))))
+        model.metadata_props[CALIBRATED_ON] = json.dumps(sorted(set(texts.passages(sample.text))))
         ranked, algebra, journal = Ranked(model), Algebra(self.device, self.threads), Journal(folder)
         if "chosen" not in journal.state:
             chosen = [0] * len(choices)
             if any(len(options) > 1 for options in choices.values()):
                 grids = {site: [coding.grid for coding in options] for site, options in choices.items()}
-                with progress("Measuring each tensor's sensitivity", len(grids), in_bytes=False) as advance:
-                    harm = measure_harm(ranked, grids, windows[0], algebra, advance)
+                with progress("Measuring each tensor's sensitivity", len(ranked.ranks), in_bytes=False) as advance:
+                    harm = measure_harm(ranked, grids, sample.windows[0], algebra, advance)
                 sized = [[(c.nbytes, h) for c, h in zip(choices[site], harm[site], strict=True)] for site in choices]
                 chosen = allocate(sized, budget)
             journal.record(chosen=chosen)
         codings = {site: choices[site][index] for site, index in zip(choices, journal.state["chosen"], strict=True)}
-        return calibrate(ranked, codings, windows, self.methods, algebra, journal) if self.methods else dict(codings)
+        return calibrate(ranked, codings, sample, self.methods, algebra, journal) if self.methods else dict(codings)
 
 
 def guess(choices: Mapping[Site, Sequence[Rounded]], budget: int) -> dict[Site, Blockwise]:

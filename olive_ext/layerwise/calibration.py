@@ -17,6 +17,7 @@ from olive_ext.layerwise.cut import Ranked
 from olive_ext.layerwise.fitting import fit, gather_moments
 from olive_ext.layerwise.products import Algebra, Rank, input_name
 from olive_ext.layerwise.spill import Spilled
+from olive_ext.layerwise.texts import Sample
 from olive_ext.quant.blockwise import Blockwise, Finished, Rounded
 from olive_ext.stamps import content_digest, files_under
 from olive_ext.weights.blob import LocalFile
@@ -58,12 +59,13 @@ def _finished(coding: Rounded, path: Path) -> Finished:
 def calibrate(
     ranked: Ranked,
     codings: Mapping[Site, Rounded],
-    windows: np.ndarray,
+    sample: Sample,
     methods: Collection[str],
     algebra: Algebra,
     journal: Journal,
 ) -> dict[Site, Blockwise]:
     folder, results = journal.folder, {site: journal.folder / f"{index}.codes" for index, site in enumerate(codings)}
+    windows = sample.windows
     nodes = {site.node: site for site in codings}
     last = max(index for index, rank in enumerate(ranked.ranks) if any(node in nodes for node in rank))
     start = journal.state["rank"]
@@ -81,7 +83,7 @@ def calibrate(
             rank = Rank(ranked, index, codings, algebra)
             originals, rounded = {}, {}
             for name in dict.fromkeys(map(input_name, rank.sites)):
-                moments = gather_moments(name, exact, actual, algebra, full="gptq" in methods)
+                moments = gather_moments(name, exact, actual, algebra, sample.own_tokens, full="gptq" in methods)
                 for site in (site for site in rank.sites if input_name(site) == name):
                     weights = algebra.weights(site)
                     fitted = fit(weights, codings[site], moments, methods, algebra)

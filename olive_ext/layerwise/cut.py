@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from olive_ext.errors import OliveExtError
-from olive_ext.graph.emit import prune, subgraphs_of
+from olive_ext.graph.emit import subgraphs_of
 from olive_ext.graph.merge import SWITCH
 from olive_ext.graph.providers import CPU
 from olive_ext.graph.types import infer_types
@@ -45,7 +45,7 @@ class Part:
                 raise OliveExtError(f"The model cannot be run in parts, since the type of '{value.name}' is unknown.")
             return onnx.helper.make_tensor_value_info(value.name or "", value.dtype.value, None)
 
-        graph = onnx.GraphProto(name="part", node=[ir.serde.serialize_node(node) for node in self.nodes])
+        graph = onnx.GraphProto(name="part", node=list(map(_serialized, self.nodes)))
         graph.input.extend(map(declared, self.inputs))
         graph.output.extend(map(declared, self.outputs))
         fed = {}
@@ -183,13 +183,9 @@ def _recipes(part: Part) -> list[Recipe]:
     return [value.const_value.recipe for value in part.initializers if isinstance(value.const_value, Weight)]
 
 
-def give_all_logits(model: ir.Model) -> None:
-    """Take away the builder's choice of the last position."""
-    for node in model.graph:
-        if (
-            node.op_type == "GatherElements"
-            and (node.name or "").startswith("/lm_head/")
-            and node.inputs[0] is not None
-        ):
-            node.outputs[0].replace_all_uses_with(node.inputs[0])
-    prune(model.graph)
+def _serialized(node: ir.Node) -> onnx.NodeProto:
+    """Where the builder picks the last position, every position is handed on."""
+    proto = ir.serde.serialize_node(node)
+    if node.op_type == "GatherElements" and proto.name.startswith("/lm_head/"):
+        return onnx.helper.make_node("Identity", proto.input[:1], proto.output)
+    return proto

@@ -14,7 +14,7 @@ from olive_ext.quant.blockwise import Rounded, dequantized, pack, round_to_grid
 
 _OUTLIER = 8.0
 """No token counts for more than this many times the usual length. A model's first token can be thousands."""
-_CORRECTION = 0.5
+_CORRECTION = 0.3
 """How much of the error inherited from earlier layers a layer tries to undo. All of it would overfit."""
 _BATCH, _STRIP = 4, 2048
 
@@ -30,7 +30,7 @@ class Moments:
 
 
 def gather_moments(
-    name: str, exact: Sequence[Values], actual: Sequence[Values], algebra: Algebra, *, full: bool
+    name: str, exact: Sequence[Values], actual: Sequence[Values], algebra: Algebra, tokens: int, *, full: bool
 ) -> Moments:
     energy: Any = 0
     second = drift = None
@@ -57,7 +57,7 @@ def gather_moments(
         drift = drift.to(algebra.fast)
         for first in range(_STRIP, len(second), _STRIP):
             second[:first, first : first + _STRIP] = second[first : first + _STRIP, :first].T
-        curvature = gptq.Curvature.of(second)
+        curvature = gptq.Curvature.of(second, gptq.damping_for(len(second), tokens))
     energy = energy.cpu().numpy()
     return Moments(energy + np.median(energy) * 1e-3 + 1e-20, curvature, drift)
 

@@ -12,9 +12,7 @@ import torch
 from olive_ext.errors import OliveExtError
 from olive_ext.graph.sites import Site
 from olive_ext.layerwise.cut import Ranked
-from olive_ext.weights import arrays
-from olive_ext.weights.recipe import bands, piece_height
-from olive_ext.weights.values import Finite
+from olive_ext.weights.values import Finite, cast
 
 Values = Mapping[str, np.ndarray]
 
@@ -36,10 +34,7 @@ class Algebra:
             return torch.from_numpy(array).to(self.device, dtype)
 
     def weights(self, site: Site) -> np.ndarray:
-        matrix, out = Finite(site.matrix), np.empty(site.matrix.shape, np.float32)
-        for band in bands(range(matrix.height), matrix.height if matrix.strided else piece_height(matrix.width)):
-            out[band.start : band.stop] = arrays.to_float32(matrix.read_rows(band))
-        return out
+        return cast(Finite(site.matrix), np.float32).array()
 
 
 def input_name(site: Site) -> str:

@@ -13,10 +13,11 @@ import onnx_ir as ir
 
 from olive_ext.console import progress
 from olive_ext.errors import OliveExtError
-from olive_ext.layerwise.cut import Ranked, give_all_logits
+from olive_ext.layerwise.cut import Ranked
 from olive_ext.layerwise.spill import Spilled
 from olive_ext.units import MIB
 
+HIGHER_IS_BETTER = {"kl": False, "perplexity": False, "top_agreement": True}
 _PART_BYTES = 200 * MIB
 
 
@@ -43,8 +44,7 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 
 
 def predictions(model: ir.Model, windows: np.ndarray, scratch: Path, threads: int, label: str) -> Iterator[np.ndarray]:
-    """For each window, the log-probabilities at its scored positions. The model is changed."""
-    give_all_logits(model)
+    """For each window, the log-probabilities at its scored positions."""
     ranked = Ranked(model)
     streams = [Spilled(scratch / str(index)) for index in range(len(windows))]
     for stream, ids in zip(streams, windows, strict=True):

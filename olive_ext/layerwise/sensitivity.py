@@ -1,19 +1,27 @@
 """How much each weight's rounding harms the model, for each way of coding it.
 
-One window runs through the model. Each weight in turn is rounded, and its effect is followed to the next norm, where
-it has reached the residual stream and is seen as the next layer sees it.
+A short text runs through the model. Each weight in turn is rounded, and its effect is followed to the next norm. There
+the effects of an attention's or an MLP's weights are added up, and go on together to the logits. The divergence that
+they cause is shared out among them by the size of each one's effect at the norm.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from olive_ext.graph.sites import Site
+from olive_ext.graph.sites import Site, find_sites
 from olive_ext.layerwise.cut import Ranked
 from olive_ext.layerwise.products import Algebra, Rank, input_name
+from olive_ext.layerwise.quality import log_softmax
 from olive_ext.quant import awq
 from olive_ext.quant.blockwise import Grid, dequantized, round_to_grid
+
+Stream = dict[str, np.ndarray]
+_TOKENS = 256
+_EMPHASIS = 2.0
+"""Effects are enlarged on their way, to stand clear of the noise of 16-bit arithmetic."""
 
 
 def _normed(ranked: Ranked, rank: int) -> str | None:
@@ -29,6 +37,33 @@ def _normed(ranked: Ranked, rank: int) -> str | None:
     return None
 
 
+def _rounded(matrix: np.ndarray, features: np.ndarray, grids: Sequence[Grid]) -> tuple[np.ndarray, np.ndarray]:
+    """The matrix on the first grid, and each grid's error as a share of the first's."""
+    energy = np.square(features.reshape(-1, matrix.shape[1]).astype(np.float32)).mean(0)
+    energy += np.median(energy) * 1e-3 + 1e-20
+    rows = awq.sample_rows(matrix)
+    factors = awq.best_input_scale(rows, grids[0], energy)[0].astype(np.float32)
+    rows, energy = rows / factors, energy * np.square(factors)
+    errors = np.array([awq.output_error(rows, grid, energy) for grid in grids]) + 1e-30
+    codes = round_to_grid(matrix, grids[0], gains=1 / factors, importance=energy / energy.mean())
+    return dequantized(*codes, grids[0].bits)[:, : matrix.shape[1]] * factors, errors / errors[0]
+
+
+def _effect(found: np.ndarray, true: np.ndarray) -> float:
+    """The squared change, with each feature in units of its own spread, so that a few huge ones do not hide it."""
+    found, true = (values.reshape(-1, values.shape[-1]).astype(np.float32) for values in (found, true))
+    spread = np.median(np.abs(true - np.median(true, axis=0)), axis=0)
+    return float(np.square((found - true) / (spread + 0.1 * np.median(spread) + 1e-20)).mean()) + 1e-30
+
+
+def _together(exact: Stream, disturbed: Collection[Stream]) -> Stream:
+    def total(name: str, true: np.ndarray) -> np.ndarray:
+        changes = sum(values[name].astype(np.float32) - true for values in disturbed)
+        return (true + _EMPHASIS * changes).astype(true.dtype)
+
+    return {name: total(name, true) if true.dtype.kind == "f" else true for name, true in exact.items()}
+
+
 def measure_harm(
     ranked: Ranked,
     grids: Mapping[Site, Sequence[Grid]],
@@ -36,36 +71,40 @@ def measure_harm(
     algebra: Algebra,
     advance: Callable[[int], None],
 ) -> dict[Site, list[float]]:
-    """For each site, the harm of each of its grids. The first is measured, and the others follow from their errors."""
-    exact = ranked.first_step(ids)
-    disturbed: dict[Site, dict[str, np.ndarray]] = {}
-    harm: dict[Site, list[float]] = {}
+    """For each site, the KL divergence that each of its grids would cause."""
+    products = [site for site in find_sites(ranked.model) if site.node.op_type == "MatMul"]
+    exact = ranked.first_step(ids[:_TOKENS])
+    disturbed: dict[Site, Stream] = {}
+    carried: dict[tuple[Site, ...], Stream] = {}
+    shares: dict[Site, np.ndarray] = {}
     for index in range(len(ranked.ranks)):
-        if len(harm) == len(grids) and not disturbed:
+        rank = Rank(ranked, index, products, algebra)
+        weights = {site: algebra.tensor(algebra.weights(site), algebra.fast) for site in rank.sites}
+
+        def step(values: Stream, rank: Rank = rank, weights: Mapping[Site, Any] = weights) -> Stream:
+            return {name: value for name, value in values.items() if name in rank.later} | rank.run(values, weights)
+
+        disturbed = {site: step(values) for site, values in disturbed.items()}
+        for site in (site for site in rank.sites if site in grids):
+            rounded, shares[site] = _rounded(algebra.weights(site), exact[input_name(site)], grids[site])
+            disturbed[site] = step(exact, rank, weights | {site: algebra.tensor(rounded, algebra.fast)})
+        exact = step(exact)
+        if "logits" in exact:
             break
-        rank = Rank(ranked, index, grids, algebra)
-        originals = {site: algebra.weights(site) for site in rank.sites}
-        weights = {site: algebra.tensor(matrix, algebra.fast) for site, matrix in originals.items()}
-        for values in disturbed.values():
-            values |= rank.run(values, weights)
-        for site, matrix in originals.items():
-            features = exact[input_name(site)].reshape(-1, matrix.shape[1]).astype(np.float32)
-            energy = np.square(features).mean(0)
-            energy += np.median(energy) * 1e-3 + 1e-20
-            rows, first = awq.sample_rows(matrix), grids[site][0]
-            factors = awq.best_input_scale(rows, first, energy)[0].astype(np.float32)
-            rows, energy = rows / factors, energy * np.square(factors)
-            errors = np.array([awq.output_error(rows, grid, energy) for grid in grids[site]]) + 1e-30
-            harm[site] = (errors / errors[0]).tolist()
-            codes = round_to_grid(matrix, first, gains=1 / factors, importance=energy / energy.mean())
-            rounded = algebra.tensor(dequantized(*codes, first.bits)[:, : matrix.shape[1]] * factors, algebra.fast)
-            disturbed[site] = exact | rank.run(exact, weights | {site: rounded})
-            advance(1)
-        exact = {name: value for name, value in (exact | rank.run(exact, weights)).items() if name in rank.later}
-        if name := "logits" if "logits" in exact else _normed(ranked, index):
-            true = exact[name].astype(np.float32)
-            for site, values in disturbed.items():
-                shift = np.square(values[name].astype(np.float32) - true).sum(-1) / (np.square(true).sum(-1) + 1e-30)
-                harm[site] = [share * float(shift.mean()) for share in harm[site]]
-            disturbed = {}
-    return harm
+        carried = {sites: step(values) for sites, values in carried.items()}
+        if disturbed and (name := _normed(ranked, index)):
+            effects = {site: _effect(values[name], exact[name]) for site, values in disturbed.items()}
+            shares |= {site: shares[site] * effect / sum(effects.values()) for site, effect in effects.items()}
+            carried[tuple(disturbed)], disturbed = _together(exact, disturbed.values()), {}
+        advance(1)
+
+    true = log_softmax(exact["logits"])
+    likely = np.exp(true)
+
+    def divergence(values: Stream) -> float:
+        return max(float((likely * (true - log_softmax(values["logits"]))).sum(-1).mean()), 0.0)
+
+    harm = {site: divergence(values) for site, values in disturbed.items()}
+    for sites, values in carried.items():
+        harm |= dict.fromkeys(sites, divergence(step(values)) / _EMPHASIS**2)
+    return {site: (shares[site] * harm[site]).tolist() for site in grids}

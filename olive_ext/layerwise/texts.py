@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -17,7 +17,7 @@ CALIBRATION_TEXT, EVALUATION_TEXT = (Path(__file__).with_name(f"{name}.txt") for
 _LETTERS_PER_TOKEN = 12
 """More than any text has, so that this many letters for each wanted token are enough to read."""
 _MAX_LINE = 1 << 24
-_NOISE = 0.2
+_NOISE = 0.15
 _PASSAGE_WORDS = 24
 
 
@@ -64,6 +64,14 @@ def passages(text: str) -> Iterator[str]:
     return (digest[1:11] for run in runs if (digest := xxhash.xxh3_64_hexdigest(run.encode()))[0] == "0")
 
 
+class Sample(NamedTuple):
+    windows: np.ndarray
+    text: str
+    """The part of the text that is in them."""
+    own_tokens: int
+    """How many of their tokens are not repeats."""
+
+
 class Encoder:
     def __init__(self, tokenizer_file: Path, context: int) -> None:
         from tokenizers import Tokenizer
@@ -73,8 +81,8 @@ class Encoder:
         self._tokenizer.no_padding()
         self.length = min(WINDOW, context)
 
-    def windows(self, text: str, tokens: int, name: str, *, vary: bool = False) -> tuple[np.ndarray, str]:
-        """Up to `tokens` of the text as rows, each with the model's start token, and the part of the text in them.
+    def sample(self, text: str, tokens: int, name: str, *, vary: bool = False) -> Sample:
+        """Up to `tokens` of the text as rows, each with the model's start token.
 
         With `vary`, a short text is repeated with its paragraphs shuffled and some of its tokens replaced.
         """
@@ -93,4 +101,5 @@ class Encoder:
         if not count:
             raise OliveExtError(f"{name} has {ids.size} tokens, and at least {body} are needed.")
         rows = np.hstack([np.tile(np.array(start, np.int64), (count, 1)), ids[: count * body].reshape(count, body)])
-        return rows, text[: encoded.offsets[min(count * body, len(encoded.ids)) - 1][1]]
+        own = min(count * body, len(encoded.ids))
+        return Sample(rows, text[: encoded.offsets[own - 1][1]], own)

@@ -12,10 +12,13 @@ import torch
 from olive_ext.quant.blockwise import Grid
 from olive_ext.weights.floats import f32, kernel
 
-_DAMPING = 0.1
-"""Added to each feature's energy, in proportion to it, so that a short calibration text is not overfitted."""
 _PANEL = 128
 _LANES = 256
+
+
+def damping_for(width: int, tokens: int) -> float:
+    """The fewer tokens there are for each feature, the less their correlations are believed."""
+    return min(0.25 + 0.5 * width / tokens, 2.0)
 
 
 @dataclass
@@ -27,11 +30,12 @@ class Curvature:
     """Upper triangular."""
 
     @classmethod
-    def of(cls, moments: Any) -> "Curvature":
+    def of(cls, moments: Any, damping: float) -> "Curvature":
+        """`damping` is added to each feature's energy, in proportion to it."""
         energy = moments.diagonal().clone()
         backwards = energy.argsort(stable=True)
         moments = moments.index_select(0, backwards).index_select(1, backwards)
-        floor, damping = energy.median() * 1e-3 + 1e-20, _DAMPING
+        floor = energy.median() * 1e-3 + 1e-20
         while True:
             moments.diagonal().copy_(energy[backwards] * (1 + damping) + floor)
             lower, failed = torch.linalg.cholesky_ex(moments)

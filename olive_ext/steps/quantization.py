@@ -169,6 +169,6 @@ class StreamingQuantization(Transform):
         if context.work is not None:
             return job.run(graph, choices, budget, draft.companions.get("tokenizer.json"), context.work)
         guessed = guess(choices, budget)
-        context.memory, streams = job.needs(sites, max(weight.nbytes for weight in weights_of(graph)))
+        context.memory, streams = job.needs(sites, max(weight.size for weight in weights_of(graph)))
         context.disk = streams + sum(coding.nbytes for coding in guessed.values())
         return guessed

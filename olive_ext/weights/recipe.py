@@ -81,8 +81,13 @@ class Recipe(ABC):
         return self.read(rows, range(self.width))
 
     def array(self) -> np.ndarray:
-        """The whole tensor. For small ones only."""
-        return self.read_rows(range(self.height)).reshape(self.shape)
+        """The whole tensor, which takes little more memory than its own."""
+        if self.size <= PIECE or self.strided:
+            return self.read_rows(range(self.height)).reshape(self.shape)
+        out = np.empty((self.height, self.width), self.dtype)
+        for band in bands(range(self.height), piece_height(self.width)):
+            out[as_slice(band)] = self.read_rows(band)
+        return out.reshape(self.shape)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from olive_ext.console import progress, say
 from olive_ext.errors import OliveExtError, some
@@ -12,9 +13,9 @@ from olive_ext.preflight.machine import cores
 from olive_ext.preflight.needs import fit_build
 from olive_ext.steps.base import Context
 from olive_ext.weights.compare import Comparer
-from olive_ext.workflow.cache import Cache, code_digest, digest_of, empty
+from olive_ext.workflow.cache import Cache, code_digest, digest_of
 from olive_ext.workflow.config import Step
-from olive_ext.workflow.folder import MANIFEST, ModelFolder, locked
+from olive_ext.workflow.folder import MANIFEST, ModelFolder
 from olive_ext.workflow.plan import Plan, make_plan
 from olive_ext.workflow.source import Source
 from olive_ext.workflow.usage import measured
@@ -30,7 +31,7 @@ class Built:
 
     @property
     def result(self) -> Source:
-        return self.plan.result_at(str(self.folder.absolute()))
+        return self.plan.result_at(self.folder.absolute())
 
 
 @dataclass
@@ -46,21 +47,17 @@ class Builder:
         return make_plan(source, steps, Context(self.provider, Comparer(thorough=False)), final=final)
 
     @contextmanager
-    def _completed(self, source: Source, plan: Plan, path: Path, *, final: bool) -> Iterator[Plan]:
+    def _completed(self, source: Source, plan: Plan, *, final: bool) -> Iterator[Plan]:
         """The plan with its comparisons and its calibration really made. Their work outlasts a failure."""
         with ExitStack() as held:
             work = None
             if plan.context.memory:
-                work = self.cache.folder_for(f"{self.key(source, plan)}-work") if self.cache else path / ".calibration"
-                held.enter_context(locked(work))
-                if self.rebuild:
-                    empty(work)
+                cache = self.cache or Cache(Path(held.enter_context(TemporaryDirectory())))
+                work = held.enter_context(cache.workspace(f"{self.key(source, plan)}-work", resume=not self.rebuild))
             if plan.is_provisional:
                 context = Context(self.provider, Comparer(thorough=True), work=work, cores=cores())
                 plan = make_plan(source, [stage.step for stage in plan.stages], context, final=final)
             yield plan
-            if work:
-                empty(work)
 
     def key(self, source: Source, plan: Plan) -> str:
         """Differs whenever the result could. The inputs must have been fetched."""
@@ -88,7 +85,7 @@ class Builder:
             fit_build(plan, path, self.max_memory)
             for repository in plan.repositories:
                 repository.fetch()
-            with self._completed(source, plan, path, final=final) as complete:
+            with self._completed(source, plan, final=final) as complete:
                 plan = complete
                 for note in plan.context.notes:
                     say(note)

@@ -9,7 +9,7 @@ import json
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -62,6 +62,22 @@ class Cache:
 
     def folder_for(self, key: str) -> Path:
         return self.root / "models" / key
+
+    @contextmanager
+    def workspace(self, key: str, *, resume: bool) -> Iterator[Path]:
+        """A locked folder that goes when the block ends well. With `resume`, it outlasts a failure or a kill."""
+        folder, done = self.folder_for(key), False
+        with locked(folder):
+            try:
+                if not resume:
+                    empty(folder)
+                yield folder
+                done = True
+            finally:
+                if done or not resume:
+                    empty(folder)
+        with suppress(OSError):  # another run has taken it
+            folder.rmdir()
 
     def _record(self, folder: Path) -> Path:
         return self.root / "records" / f"{digest_of(folder.resolve())}.json"

@@ -78,12 +78,11 @@ def evaluate(model: Source, reference: Source | None, text: Path | None, tokens:
     if "tokenizer.json" not in draft.companions:
         raise OliveExtError(f"{model.location} has no tokenizer.json beside the model, so no text can be given to it.")
     with ExitStack() as held:
-        cache.root.mkdir(parents=True, exist_ok=True)
-        scratch = Path(held.enter_context(TemporaryDirectory(dir=cache.root)))
+        scratch = held.enter_context(cache.workspace(f"{digest_of(model.to_json())}-work", resume=False))
         draft.companions["tokenizer.json"].write(scratch / "tokenizer.json")
         context = (recorded_decoder(graph) or {}).get("context_length") or draft.attributes.get("n_positions")
         encoder = texts.Encoder(scratch / "tokenizer.json", context or texts.WINDOW)
-        windows, used = encoder.windows(texts.read_text(text, tokens), tokens, str(text))
+        windows, used, _ = encoder.sample(texts.read_text(text, tokens), tokens, str(text))
         del encoder
         if set(json.loads(graph.metadata_props.get(CALIBRATED_ON, "[]"))) & set(texts.passages(used)):
             raise OliveExtError(

@@ -35,20 +35,26 @@ def read_workflow(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_WORKFLOW_BYTES:
         raise OliveExtError(f"{path} is larger than {format_size(MAX_WORKFLOW_BYTES)}, the limit for a workflow.")
 
+    doubts: list[str] = []
+
     def checked(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result: dict[str, Any] = {}
         for key, value in pairs:
             if key in result:
-                raise OliveExtError(f"{path} has '{key}' twice in one object. Rename or remove one.")
+                doubts.append(f"{path} has '{key}' twice in one object. Rename or remove one.")
             if key.endswith(("_path", "_dir")) and isinstance(value, str) and re.search(r"[\b\f\n\r\t]", value):
-                raise OliveExtError(
+                doubts.append(
                     f"In {path}, a backslash in '{key}' was read as an escape: {value!r}. Write / or \\\\ instead."
                 )
             result[key] = value
         return result
 
     if path.suffix.lower() not in (".yaml", ".yml"):
-        return parse_json(path.read_bytes(), str(path), object_pairs_hook=checked)
+        parsed = parse_json(path.read_bytes(), str(path), object_pairs_hook=checked)
+        is_stock = any(_pass_types(parsed)) and not uses_streaming(parsed)  # which Olive reads in its own way
+        if doubts and not is_stock:
+            raise OliveExtError(doubts[0])
+        return parsed
     import yaml
 
     try:

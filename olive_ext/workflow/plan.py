@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
 from olive_ext.checkpoints.repository import Repository
 from olive_ext.companions import Companion
@@ -15,7 +15,7 @@ from olive_ext.steps.base import SINGLE, Context, Draft
 from olive_ext.weights.blob import Blob
 from olive_ext.weights.onnx_writer import Layout, Storage
 from olive_ext.workflow.config import Step
-from olive_ext.workflow.source import COMPOSITE, ONNX, Source
+from olive_ext.workflow.source import Source, described
 from olive_ext.workflow.usage import Usage, measured
 
 
@@ -53,16 +53,10 @@ class Plan:
     def nbytes(self) -> int:
         return self.layout.nbytes + sum(companion.size for companion in self.draft.companions.values())
 
-    def result_at(self, folder: str) -> Source:
+    def result_at(self, folder: Path) -> Source:
         """The written model, as Olive describes one."""
-        files = [f"{folder}/{name}" for name in dict.fromkeys(n.partition("/")[0] for n in self.draft.companions)]
-        attributes: dict[str, Any] = {**self.draft.attributes, "additional_files": files}
-        parts = [Source(ONNX, {"model_path": folder, "onnx_file_name": name}) for name in self.graph_names]
-        if SINGLE in self.draft.graphs:
-            return Source(ONNX, {**parts[0].settings, "model_attributes": attributes})
-        components = {"model_components": [part.to_json() for part in parts]}
-        names = {"model_component_names": list(self.draft.graphs)}
-        return Source(COMPOSITE, {"model_path": folder, **components, **names, "model_attributes": attributes})
+        files = [str(folder / name) for name in dict.fromkeys(n.partition("/")[0] for n in self.draft.companions)]
+        return described([folder / name for name in self.graph_names], self.draft.attributes, files)
 
 
 def _describe_for_genai(draft: Draft, provider: Provider) -> None:

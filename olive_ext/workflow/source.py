@@ -134,6 +134,17 @@ class Source:
             return repository, [named]
         return repository, _usual_graphs(repository)
 
+    def spelled_out(self) -> "Source":
+        """An ONNX input as a stock pass needs it: local files by name, with their companions and their config."""
+        if self.type != ONNX or "model_attributes" in self.settings or set(self.settings) - set(_SETTINGS[ONNX]):
+            return self
+        opened = self._open_onnx()
+        assert isinstance(opened.model, Draft)
+        paths = {name: blob.fetch() for holder in opened.repositories for name, blob in holder.used.items()}
+        graphs = [path for name, path in paths.items() if name.endswith(".onnx")]
+        files = [str(paths[name]) for name in opened.model.companions]
+        return described(graphs, opened.model.attributes, files)
+
     def _open_onnx(self) -> Opened:
         repository, names = self.graph_files()
         graphs = {
@@ -149,6 +160,17 @@ class Source:
         companions = {name: Companion.copy_of(files.file(name)) for name in _COMPANIONS if name in files.names}
         config = files.json("config.json") if "config.json" in companions else {}
         return Opened(Draft(graphs, companions, config), holders)
+
+
+def described(graphs: list[Path], config: Mapping[str, Any], companions: list[str]) -> Source:
+    """Olive's description of one graph, or of several components in a folder."""
+    parts = [Source(ONNX, {"model_path": str(path.parent), "onnx_file_name": path.name}) for path in graphs]
+    attributes = {**config, **({"additional_files": companions} if companions else {})}
+    if len(parts) == 1:
+        return Source(ONNX, {**parts[0].settings, "model_attributes": attributes})
+    components = {"model_components": [part.to_json() for part in parts]}
+    names = {"model_component_names": [path.stem for path in graphs]}
+    return Source(COMPOSITE, {"model_path": parts[0].location, **components, **names, "model_attributes": attributes})
 
 
 def _graphs_in(repository: Repository) -> list[str]:
