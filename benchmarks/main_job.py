@@ -23,7 +23,7 @@ def main() -> None:
         if name in options.genai:
             builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
             jobs["GenAI's builder"] = [[*builder, "-i", source, "-o", "out", "-p", "int4", "-e", "dml"]]
-        if options.llama_cpp:
+        if options.llama_cpp and not name.startswith("70B"):
             root = options.llama_cpp.absolute()
             jobs["llama.cpp"] = [
                 [sys.executable, root / "convert_hf_to_gguf.py", source, "--outfile", "f16.gguf"],

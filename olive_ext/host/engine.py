@@ -182,7 +182,7 @@ def run_with_engine(workflow: Workflow, package_config: Any = None, started: flo
     with ModelFolder(workflow.output).held(), tempfile.TemporaryDirectory() as scratch:
         report = admit(workflow, builder)
         engine = _Engine(
-            **{name: getattr(settings, name) for name in EngineConfig.model_fields},
+            **{name: getattr(settings, name) for name in EngineConfig.model_fields if name != "evaluator"},
             olive_config=table,
             cache_config=CacheConfig(cache_dir=str(Cache(workflow.cache).root / "olive")),
         )
@@ -190,6 +190,7 @@ def run_with_engine(workflow: Workflow, package_config: Any = None, started: flo
         engine.prepare(workflow, builder, report, direct=not judged)
         engine.set_input_passes_configs(config.passes)
         engine.initialize(settings.log_to_file, settings.log_severity_level)
+        engine.evaluator_config = settings.evaluator  # only now, because Olive fails to copy a custom metric
         for repository in report.repositories:
             repository.fetch()
         first = first_node(workflow, report)

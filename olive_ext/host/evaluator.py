@@ -54,7 +54,7 @@ def completed(entry: Any, workflow: Workflow) -> Any:
     usual = [{"name": name, "priority": 1 if name == "kl" else -1} for name in HIGHER_IS_BETTER]
     metrics = entry.get("metrics") or [{"name": "quality", "sub_types": usual}]
     for metric in metrics:
-        metric |= {"type": "custom"}
+        metric["type"] = "custom"
         for measure in metric.get("sub_types") or ():
             if (name := str(measure.get("name"))) not in HIGHER_IS_BETTER:
                 raise OliveExtError(f"{NAME} measures {', '.join(HIGHER_IS_BETTER)}, not '{name}'.")

@@ -22,7 +22,7 @@ from olive_ext.units import MIB
 
 CALIBRATED_ON = "olive_ext.calibrated_on"
 """Model metadata: digests of passages of the calibration text, by which an evaluation on it is refused."""
-_TORCH = 330 * MIB
+_TORCH = 450 * MIB
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Calibration:
     def needs(self, sites: Sequence[Site], table_size: int) -> tuple[int, int]:
         """The memory that the run adds to the process, and its disk beside the codes."""
         widest, largest = max(site.matrix.width for site in sites), max(site.matrix.size for site in sites)
-        fitting = (14 * widest**2 if "gptq" in self.methods else 0) + 16 * 4 * texts.WINDOW * widest + 26 * largest
+        fitting = (15 * widest**2 if "gptq" in self.methods else 0) + 16 * 4 * texts.WINDOW * widest + 26 * largest
         item = max(int(site.dtype.itemsize) for site in sites)
         return _TORCH + max(fitting, 7 * table_size), 2 * self.tokens * 2 * (item + 2) * widest
 
