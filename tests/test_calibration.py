@@ -75,6 +75,12 @@ def test_each_method_beats_plain_rounding(uneven):
     assert divergence("awq", "clip", "gptq") < 0.5 * plain
 
 
+def test_a_processor_without_bfloat16_gives_a_model_as_good(uneven, monkeypatch):
+    usual = measured(build(uneven.path, CONVERT, ALL), uneven.path)["kl"].value
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    assert measured(build(uneven.path, CONVERT, ALL, output="wide"), uneven.path)["kl"].value < 1.25 * usual
+
+
 def test_balancing_helps_where_small_columns_meet_large_features(own_llama):
     def unbalance(tensors):
         for layer in range(2):

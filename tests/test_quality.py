@@ -99,6 +99,7 @@ def test_texts_as_people_save_them(encoding):
         ("a.txt", b"short", "at least 64 are needed"),
         ("a.txt", b"caf\xe9 " * 99, "Save it as UTF-8"),
         ("a.jsonl", b'"fine"\n{broken', "Line 2 of a.jsonl"),
+        ("a.jsonl", b'{"messages": [{"role": "user", "content": null}]}', "without a 'role' and a 'content'"),
         ("a.jsonl", b'{"prompt": "x"}', "a 'text' or a list of 'messages'"),
     ],
 )

@@ -51,7 +51,7 @@ class Calibration:
     def needs(self, sites: Sequence[Site], table_size: int) -> tuple[int, int]:
         """The memory that the run adds to the process, and its disk beside the codes."""
         widest, largest = max(site.matrix.width for site in sites), max(site.matrix.size for site in sites)
-        fitting = (15 * widest**2 if "gptq" in self.methods else 0) + 16 * 4 * texts.WINDOW * widest + 26 * largest
+        fitting = (17 * widest**2 if "gptq" in self.methods else 0) + 16 * 4 * texts.WINDOW * widest + 26 * largest
         item = max(int(site.dtype.itemsize) for site in sites)
         return _TORCH + max(fitting, 7 * table_size), 2 * self.tokens * 2 * (item + 2) * widest
 

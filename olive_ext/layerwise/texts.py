@@ -27,8 +27,10 @@ def _record_text(line: str, place: str) -> str:
     except (ValueError, RecursionError) as error:
         raise OliveExtError(f"{place} is not a line of JSON: {error}.") from None
     if isinstance(record, dict) and isinstance(record.get("messages"), list):
-        turns = [turn for turn in record["messages"] if isinstance(turn, dict)]
-        record = "\n".join(f"{str(turn.get('role')).title()}: {turn.get('content')}" for turn in turns)
+        turns = record["messages"]
+        if not all(isinstance(t, dict) and all(isinstance(t.get(k), str) for k in ("role", "content")) for t in turns):
+            raise OliveExtError(f"{place} has a message without a 'role' and a 'content' of text.")
+        record = "\n".join(f"{turn['role'].strip().title()}: {turn['content']}" for turn in turns)
     elif isinstance(record, dict):
         record = record.get("text")
     if not isinstance(record, str):

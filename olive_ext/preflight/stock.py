@@ -19,7 +19,7 @@ _COSTS = {
     "OnnxConversion": Cost(2.5, 800 * MIB, 1.25),
     "OptimumConversion": Cost(2.3, 1500 * MIB, 1.25),
     "ModelBuilder": Cost(2.4, 600 * MIB),
-    "OrtTransformersOptimization": Cost(6.3, 800 * MIB),
+    "OrtTransformersOptimization": Cost(8.5, 800 * MIB),
     "OptimumMerging": Cost(3.0),
     "OnnxBlockWiseRtnQuantization": Cost(1.5),
     "OnnxFloatToFloat16": Cost(3.7),
