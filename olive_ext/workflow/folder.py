@@ -174,14 +174,17 @@ class ModelFolder:
                 source.replace(target)
                 done.append((source, target))
 
+        def exchange(*names: str) -> None:
+            for name in (name for name in names if (self._new / name).exists()):
+                move(self.path / name, self._old / name)
+                move(self._new / name, self.path / name)
+
         try:
+            exchange(*fresh, MANIFEST)
             if changed or len(graphs) > 1:
                 for name in (*graphs, *(name for name in obsolete if name.endswith(".onnx"))):
                     move(self.path / name, self._old / name)
-            for name in (*fresh, *changed, MANIFEST):
-                if (self._new / name).exists():
-                    move(self.path / name, self._old / name)
-                    move(self._new / name, self.path / name)
+            exchange(*changed)
             for name in graphs:
                 move(self._new / name, self.path / name)
         except OSError as error:
