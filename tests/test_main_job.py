@@ -113,6 +113,12 @@ def test_a_merged_pair_can_be_optimized_and_quantized(llama):
     assert logit_error(folder, llama.model) < 0.1
 
 
+def test_a_quantized_pair_is_merged_without_int8_activations(llama):
+    folder = build(llama.path, PAIR, QUANTIZE | {"bits": 8}, MERGE)
+    assert {decoding.attributes(node)["accuracy_level"] for node in decoding.nodes(folder, "MatMulNBits")} == {0}
+    assert logit_error(folder, llama.model) < 0.1
+
+
 def test_a_single_graph_passes_through_merging(llama, capsys):
     assert "If" not in operators(build(llama.path, CONVERT, MERGE))
     assert "nothing to merge" in capsys.readouterr().out

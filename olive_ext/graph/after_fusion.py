@@ -25,6 +25,17 @@ def standardize_norms(model: ir.Model) -> None:
         replace(node.outputs[0], y if rows is x else e("Reshape", y, e("Shape", x)))
 
 
+def give_attention_a_bias(model: ir.Model) -> None:
+    """The bias is optional, but ONNX Runtime 1.24's CPU kernel crashes without one."""
+    e = Emitter(model.graph)
+    for node in [node for node in model.graph.all_nodes() if operator_of(node) == f"{MICROSOFT}::Attention"]:
+        weight = node.inputs[1].const_value if node.inputs[1] is not None else None
+        if weight is not None and (len(node.inputs) < 3 or node.inputs[2] is None):
+            node.resize_inputs(max(len(node.inputs), 3))
+            zeros = np.zeros(weight.shape.numpy()[-1], weight.dtype.numpy())
+            node.replace_input_with(2, e.initializer(f"{node.name}_bias", zeros))
+
+
 def use_grouped_query(model: ir.Model, kv_heads: int) -> None:
     mask = next((value for value in model.graph.inputs if value.name == "attention_mask"), None)
     nodes = [node for node in model.graph if operator_of(node) == f"{MICROSOFT}::MultiHeadAttention"]

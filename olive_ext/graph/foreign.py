@@ -12,7 +12,12 @@ from onnx_ir.passes import common as ir_passes
 
 from olive_ext.console import quietly
 from olive_ext.errors import OliveExtError, nearest
-from olive_ext.graph.after_fusion import expand_relative_bias, standardize_norms, use_grouped_query
+from olive_ext.graph.after_fusion import (
+    expand_relative_bias,
+    give_attention_a_bias,
+    standardize_norms,
+    use_grouped_query,
+)
 from olive_ext.graph.deferred import deferred_weights
 from olive_ext.graph.emit import MICROSOFT, prune, recipe_of
 from olive_ext.graph.fold import fold_weights
@@ -139,6 +144,7 @@ def optimize_foreign(model: ir.Model, request: Request, provider: Provider) -> i
     model.graph.sort()
     gather_weights(model)
     standardize_norms(model)
+    give_attention_a_bias(model)
     if not provider.relative_bias:
         expand_relative_bias(model)
     if request.use_gqa:

@@ -27,7 +27,7 @@ class _Quantizer:
             x = e("Transpose", x, perm=[1, 0])
         if coding.input_scale:
             x = e("Mul", x, e.weight(f"{site.name}_input_scale", coding.input_scale))
-        # DirectML needs whole blocks, and ONNX Runtime 1.24's int8 kernel on the CPU silently miscounts a partial one.
+        # DirectML needs whole blocks, and the other providers' fast kernels prefer them.
         inner = grid.blocks * grid.block
         if isinstance(coding, Repacked) and coding.source.shuffled:
             x = e("Gather", x, e.weight(f"{site.name}_order", ColumnOrder(coding.source, inner)), axis=-1)
@@ -78,6 +78,13 @@ class _Quantizer:
         rows = e("Reshape", e("Mul", steps, e("Reshape", scales, [0, grid.blocks, 1])), [0, padded])
         width = coding.source.width
         return e("Reshape", first(width, rows, padded), e("Concat", e("Shape", indices), [width], axis=0))
+
+
+def keep_subgraphs_in_floats(model: ir.Model) -> None:
+    """With int8 activations, ONNX Runtime 1.24 silently gives wrong products for scales from an outer graph."""
+    for node in (node for graph in model.graph.subgraphs() for node in graph):
+        if node.op_type == "MatMulNBits" and node.attributes.get_int("accuracy_level") == 4:
+            node.attributes["accuracy_level"] = ir.AttrInt64("accuracy_level", 0)
 
 
 def quantize(model: ir.Model, codings: Mapping[Site, Blockwise], accuracy_level: int) -> None:

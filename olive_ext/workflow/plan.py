@@ -11,6 +11,7 @@ from olive_ext.errors import OliveExtError
 from olive_ext.graph.check import checked_skeleton
 from olive_ext.graph.genai import GENAI_CONFIG, genai_config, recorded_decoder
 from olive_ext.graph.providers import Provider
+from olive_ext.graph.quantize import keep_subgraphs_in_floats
 from olive_ext.steps.base import SINGLE, Context, Draft
 from olive_ext.weights.blob import Blob
 from olive_ext.weights.onnx_writer import Layout, Storage
@@ -83,6 +84,8 @@ def make_plan(source: Source, steps: Sequence[Step], context: Context, *, final:
         raise OliveExtError("The workflow's result is a checkpoint, not an ONNX model. End it with a conversion.")
     with measured(usage):
         _describe_for_genai(model, provider)
+        for graph in model.graphs.values():
+            keep_subgraphs_in_floats(graph)
         skeletons = {f"{name}.onnx": checked_skeleton(g, provider, final=final) for name, g in model.graphs.items()}
         layout = Layout(skeletons, storage)
     return Plan(model, layout, stages, opened.repositories, context)

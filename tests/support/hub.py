@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -23,6 +24,7 @@ class Hub(ThreadingHTTPServer):
             "HF_HUB_CACHE": None,
             "HF_TOKEN": None,
             "HF_HUB_ETAG_TIMEOUT": "10",
+            "HF_HUB_DISABLE_SYMLINKS": "1" if os.name == "nt" else None,
         }
 
     def publish(self, repo, folder, **extra):
