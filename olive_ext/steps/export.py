@@ -193,7 +193,8 @@ def export(checkpoint: Checkpoint, opset: int, notes: list[str]) -> ir.Model:
     # As inputs, the weights are safe from being read and folded.
     weights = [value for value in model.graph.initializers.values() if isinstance(value.const_value, Weight)]
     model.graph.inputs.extend(weights)
-    onnxscript.optimizer.optimize(model)
+    with quietly():
+        onnxscript.optimizer.optimize(model)
     gather_weights(model)
     fold_weights(model)
     for node in model.graph.all_nodes():
