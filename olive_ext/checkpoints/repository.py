@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,10 @@ class Folder(Repository):
         if not (self.path / name).is_file():
             raise OliveExtError(f"{self.path / name} is missing. Copy or download it again.")
         return LocalFile(self.path / name)
+
+
+def files_used(repositories: Iterable[Repository]) -> list[Blob]:
+    return [blob for repository in repositories for blob in repository.used.values()]
 
 
 def check_header_size(size: int, name: str) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from olive_ext.checkpoints.checkpoint import Checkpoint
-from olive_ext.checkpoints.repository import Repository
+from olive_ext.checkpoints.repository import Repository, files_used
 from olive_ext.errors import OliveExtError
 from olive_ext.preflight.gpus import Gpu, find_gpus
 from olive_ext.preflight.machine import Supply, memory_supplies, volume_of
@@ -160,7 +160,7 @@ def preflight(workflow: Workflow, builder: Builder, context: int | None = None, 
     ):
         report.writes.append((workflow.output, size or 0))
 
-    absent = [blob for repository in report.repositories for blob in repository.used.values() if not blob.path]
+    absent = [blob for blob in files_used(report.repositories) if not blob.path]
     if absent:
         from olive_ext.checkpoints.hub import cache_folder
 

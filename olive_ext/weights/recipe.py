@@ -6,7 +6,7 @@ Recipes that describe the same thing compare equal, which is how shared weights 
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -169,15 +169,3 @@ class Derived(Recipe):
     @property
     def shape(self) -> tuple[int, ...]:  # type: ignore[override]
         return self.source.shape
-
-
-def blobs_of(recipes: Iterable[Recipe]) -> list[Blob]:
-    """The files that these recipes read."""
-    found: dict[Blob, None] = {}
-    pending = list(recipes)
-    while pending:
-        recipe = pending.pop()
-        if isinstance(recipe, Stored):
-            found[recipe.blob] = None
-        pending.extend(recipe.inputs)
-    return list(found)

@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import onnx_ir as ir
 
+from olive_ext.checkpoints.repository import files_used
 from olive_ext.errors import OliveExtError
 from olive_ext.graph.genai import recorded_decoder
 from olive_ext.graph.providers import CPU
@@ -56,7 +57,7 @@ def _graph(draft: Draft) -> ir.Model:
 
 def _expected(reference: Source, windows: np.ndarray, cache: Cache, held: ExitStack) -> Iterator[np.ndarray]:
     opened = _fetched(reference)
-    inputs = [(blob.name, blob.stamp) for repository in opened.repositories for blob in repository.used.values()]
+    inputs = [(blob.name, blob.stamp) for blob in files_used(opened.repositories)]
     key = digest_of(code_digest(), inputs, windows.tolist())
     folder, names = cache.folder_for(key), [f"{index}.npy" for index in range(len(windows))]
     held.enter_context(locked(folder))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from olive_ext.checkpoints.repository import Repository
+from olive_ext.checkpoints.repository import Repository, files_used
 from olive_ext.companions import Companion
 from olive_ext.documents import dump_json
 from olive_ext.errors import OliveExtError
@@ -44,7 +44,7 @@ class Plan:
 
     @property
     def inputs(self) -> list[Blob]:
-        return [*(blob for repository in self.repositories for blob in repository.used.values()), *self.context.files]
+        return [*files_used(self.repositories), *self.context.files]
 
     @property
     def graph_names(self) -> list[str]:

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from olive_ext.checkpoints.repository import files_used
 from olive_ext.console import say
 from olive_ext.preflight.report import Report, preflight
 from olive_ext.units import format_size
@@ -37,7 +38,7 @@ def admit(workflow: Workflow, builder: Builder) -> Report:
 
 
 def source_id(report: Report) -> str:
-    return digest_of([(blob.name, blob.stamp) for repo in report.repositories for blob in repo.used.values()])
+    return digest_of([(blob.name, blob.stamp) for blob in files_used(report.repositories)])
 
 
 def first_node(workflow: Workflow, report: Report) -> Node:

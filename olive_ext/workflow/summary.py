@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from olive_ext.checkpoints.checkpoint import Checkpoint
-from olive_ext.checkpoints.repository import open_repository
+from olive_ext.checkpoints.repository import files_used, open_repository
 from olive_ext.checkpoints.safetensors import read_safetensors
 from olive_ext.checkpoints.shards import has_weights
 from olive_ext.checkpoints.torch_archive import read_torch_archive
@@ -58,7 +58,7 @@ def summarize(location: str) -> dict[str, Any]:
     source = source_at(location, prefer_checkpoint=not on_hub or has_weights(open_repository(location)))
     opened = source.open(Comparer(thorough=False))
     model = opened.model
-    size = sum(blob.size for repository in opened.repositories for blob in repository.used.values())
+    size = sum(blob.size for blob in files_used(opened.repositories))
     config = model.config if isinstance(model, Checkpoint) else model.attributes
     facts = {"size_bytes": size, **{key: config[key] for key in _SIZES if config.get(key)}}
     if not isinstance(model, Checkpoint):
