@@ -19,6 +19,11 @@ def say(message: str) -> None:
     print(message.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
+def remark(message: str) -> None:
+    """For what is not the command's result."""
+    print(message, file=sys.stderr, flush=True)
+
+
 @contextmanager
 def quietly() -> Iterator[None]:
     """Hides the running commentary of a library whose failures still arrive as exceptions."""

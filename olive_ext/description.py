@@ -41,6 +41,8 @@ class Decoder:
     attention_cap: float | None = None
     logit_cap: float | None = None
     embedding_scale: float = 1.0
+    scales_given_embeddings: bool = False
+    """Whether that scale also applies to embeddings that the caller gives."""
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     norm_offset: float = 0.0

@@ -37,6 +37,14 @@ def parse_json(data: bytes, name: str, **options: Any) -> dict[str, Any]:
     return document
 
 
+def decode_text(data: bytes, name: str) -> str:
+    """UTF-8, or UTF-16 as Windows writes it, with its line ends made plain."""
+    try:
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise OliveExtError(f"{name} is not Unicode text. Save it as UTF-8.") from None
+
+
 def dump_json(document: Any) -> bytes:
     return (json.dumps(document, indent=2, ensure_ascii=False) + "\n").encode()
 

@@ -59,6 +59,7 @@ def _gemma2(config: Config) -> dict[str, Any]:
 def _granite(config: Config) -> dict[str, Any]:
     return {
         "embedding_scale": config.get("embedding_multiplier", float, 1.0),
+        "scales_given_embeddings": True,
         "residual_scale": config.get("residual_multiplier", float, 1.0),
         "attention_scale": config.get("attention_multiplier", PositiveFloat, 1.0),
         "logit_scale": 1 / config.get("logits_scaling", PositiveFloat, 1.0),

@@ -15,9 +15,10 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 from olive_ext.checkpoints.repository import Repository
 from olive_ext.console import say
 from olive_ext.errors import OliveExtError
+from olive_ext.manifest import relative_name
 from olive_ext.stamps import files_under, stamp
 from olive_ext.units import KIB
-from olive_ext.weights.blob import Blob, relative_name
+from olive_ext.weights.blob import Blob
 
 _TIMEOUT_SECONDS = 10
 _RANGE_BYTES = 64 * KIB

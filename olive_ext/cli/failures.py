@@ -2,9 +2,9 @@
 
 import errno
 import os
-import sys
 from collections.abc import Callable
 
+from olive_ext.console import remark
 from olive_ext.errors import OliveExtError
 
 FAILED, INTERRUPTED = 1, 130
@@ -27,7 +27,7 @@ def explain(error: BaseException) -> str:
 
 
 def complain(message: str) -> None:
-    print(f"error: {message}", file=sys.stderr, flush=True)
+    remark(f"error: {message}")
 
 
 def exit_code_of(action: Callable[[], int | None], *, debug: bool = False) -> int:

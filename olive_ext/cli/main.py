@@ -1,13 +1,11 @@
-"""The `olive-ext` command. Each subcommand imports what it needs when it runs."""
+"""The `olive-ext` command."""
 
 import sys
-from pathlib import Path
-from typing import Annotated
 
 import typer
 
+from olive_ext.cli.commands import answering, building, choosing
 from olive_ext.cli.failures import exit_code_of
-from olive_ext.errors import OliveExtError
 
 app = typer.Typer(
     help="Turn language models into fast ONNX models.\n\nExample: olive-ext run llama_v2_dml -m MODEL",
@@ -16,137 +14,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-cache_app = typer.Typer(help="See and prune the cache.\n\nExample: olive-ext cache list", no_args_is_help=True)
-app.add_typer(cache_app, name="cache")
-
-Name = Annotated[str | None, typer.Argument(metavar="[WORKFLOW]", help="A workflow file, or a shipped one's name.")]
-Config = Annotated[str | None, typer.Option("--config", help="The same, as `olive run` takes it.")]
-Model = Annotated[str | None, typer.Option("--model", "-m", help="A Hub id, a folder or an .onnx file.")]
-Output = Annotated[str | None, typer.Option("--output", "-o", help="The output folder.")]
-Adapter = Annotated[str | None, typer.Option("--adapter", "-a", help="A LoRA adapter to merge in.")]
-Task = Annotated[str | None, typer.Option("--task", "-t", help="The model's task, where its config's is not wanted.")]
-MaxMemory = Annotated[str | None, typer.Option(help="A bound on resident memory, such as 400MiB.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")]
-CacheDir = Annotated[Path, typer.Option(help="The workflow's cache_dir.")]
-
-
-def _workflow(name: str | None, config: str | None) -> str:
-    if (name is None) == (config is None):
-        raise OliveExtError("Name one workflow, as in `olive-ext run llama_v2_dml` or with --config.")
-    return name or config or ""
-
-
-@app.command()
-def run(
-    workflow: Name = None,
-    config: Config = None,
-    model: Model = None,
-    output: Output = None,
-    adapter: Adapter = None,
-    task: Task = None,
-    max_memory: MaxMemory = None,
-    debug: Annotated[bool, typer.Option("--debug", help="Show the traceback of a failure.")] = False,
-) -> None:
-    """Run a workflow.
-
-    Example: olive-ext run llama_v2_dml -m HuggingFaceTB/SmolLM2-135M-Instruct -o out
-    """
-    from olive_ext.cli.worker import supervise
-
-    overrides = {"model": model, "output": output, "adapter": adapter, "task": task, "max_memory": max_memory}
-    raise typer.Exit(supervise(_workflow(workflow, config), overrides, debug=debug))
-
-
-@app.command()
-def preflight(
-    workflow: Name = None,
-    config: Config = None,
-    model: Model = None,
-    output: Output = None,
-    adapter: Adapter = None,
-    task: Task = None,
-    max_memory: MaxMemory = None,
-    context: Annotated[int | None, typer.Option(min=1, help="Tokens that the model will hold when it runs.")] = None,
-    batch: Annotated[int, typer.Option(min=1, help="Sequences that it will run at once.")] = 1,
-    as_json: Json = False,
-) -> None:
-    """Show what a workflow needs beside what this machine has, without building.
-
-    Example: olive-ext preflight llama_v2_dml -m HuggingFaceTB/SmolLM2-1.7B-Instruct --context 8192
-    """
-    from olive_ext.cli.preflight import show_preflight
-
-    overrides = {"model": model, "output": output, "adapter": adapter, "task": task, "max_memory": max_memory}
-    show_preflight(_workflow(workflow, config), overrides, context, batch, as_json=as_json)
-
-
-@app.command()
-def doctor(as_json: Json = False) -> None:
-    """List providers and GPUs, and find a broken installation.
-
-    Example: olive-ext doctor
-    """
-    from olive_ext.cli.doctor import show_doctor
-
-    show_doctor(as_json=as_json)
-
-
-@app.command()
-def inspect(
-    path: Annotated[str, typer.Argument(help="A checkpoint or ONNX model: a folder, a file or a Hub id.")],
-    as_json: Json = False,
-) -> None:
-    """Summarise a model of any size without reading its weights.
-
-    Example: olive-ext inspect out
-    """
-    from olive_ext.cli.inspect import show_summary
-
-    show_summary(path, as_json=as_json)
-
-
-@app.command()
-def evaluate(
-    model: Annotated[str, typer.Argument(help="A built decoder: its folder or its .onnx file.")],
-    reference: Annotated[str | None, typer.Option(help="The checkpoint to compare with: a Hub id or a folder.")] = None,
-    text: Annotated[Path | None, typer.Option(help="A text or .jsonl file, instead of the shipped text.")] = None,
-    tokens: Annotated[int, typer.Option(min=1, max=1 << 20, help="The most tokens of the text to run.")] = 4096,
-    cache_dir: CacheDir = Path(".olive-cache"),
-    as_json: Json = False,
-) -> None:
-    """Measure perplexity, and with a reference KL divergence and top-token agreement, a few layers at a time.
-
-    Example: olive-ext evaluate out --reference HuggingFaceTB/SmolLM2-135M-Instruct
-    """
-    from olive_ext.cli.evaluate import show_quality
-
-    show_quality(model, reference, text, tokens, cache_dir, as_json=as_json)
-
-
-@cache_app.command("list")
-def list_cache(cache_dir: CacheDir = Path(".olive-cache"), as_json: Json = False) -> None:
-    """List the intermediate models in the cache.
-
-    Example: olive-ext cache list
-    """
-    from olive_ext.cli.cache import show_cache
-
-    show_cache(cache_dir, as_json=as_json)
-
-
-@cache_app.command()
-def prune(
-    cache_dir: CacheDir = Path(".olive-cache"),
-    keep: Annotated[str | None, typer.Option(help="Keep the most recently used, up to this size.")] = None,
-    older_than: Annotated[float | None, typer.Option(min=0, help="Remove those unused for this many days.")] = None,
-) -> None:
-    """Remove intermediate models that no run is using; by default, all. Output folders are never touched.
-
-    Example: olive-ext cache prune --keep 20GiB
-    """
-    from olive_ext.cli.cache import prune_cache
-
-    prune_cache(cache_dir, keep, older_than)
+for group in (building, answering, choosing):
+    app.add_typer(group.app)
 
 
 def main() -> None:

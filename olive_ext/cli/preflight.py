@@ -12,7 +12,7 @@ from olive_ext.units import format_size
 
 def show_preflight(name: str, overrides: dict[str, Any], context: int | None, batch: int, *, as_json: bool) -> None:
     workflow = open_workflow(name, **overrides)
-    from olive_ext.preflight.gpus import find_gpus
+    from olive_ext.hardware.gpus import find_gpus
     from olive_ext.preflight.report import preflight
     from olive_ext.workflow.run import builder_for
 

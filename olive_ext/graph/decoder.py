@@ -10,9 +10,10 @@ from onnx_ir import Value
 
 from olive_ext import __version__
 from olive_ext.description import EMBEDDING, HEAD, Decoder, Layer
-from olive_ext.graph.blocks import Attention, GeluTanh, LastToken, Norm, Rotary, soft_cap
+from olive_ext.graph.blocks import Attention, GeluTanh, LastToken, Norm, Rotary, length, soft_cap, steps
 from olive_ext.graph.emit import HEADROOM, WIDE, Emitter
 from olive_ext.graph.rope import rotary_operands
+from olive_ext.runtime.folder import PREFIX
 from olive_ext.weights.layout import transposed
 from olive_ext.weights.recipe import Recipe
 from olive_ext.weights.values import Affine, Finite, cast
@@ -137,12 +138,24 @@ class _Builder:
             update = self.norm(f"{module}.post_feedforward_layernorm", update)
         return self.add(module, stream, update)
 
-    def build(self, all_logits: bool) -> ir.Graph:
+    def with_prefix(self, stream: Value) -> Value:
+        """The given embeddings take the place of the tokens at the sequence's first positions."""
+        decoder, e = self.decoder, self.e
+        given = self.input(PREFIX, ir.DataType.FLOAT, ["batch_size", "prefix_length", decoder.hidden])
+        count = length(e, given)
+        own = e("Add", steps(e, length(e, self.tokens)), count)
+        rows = e("Where", e("Less", self.positions, count), self.positions, own)
+        given = self.scaled(given, decoder.embedding_scale if decoder.scales_given_embeddings else 1)
+        places = e("Expand", e("Unsqueeze", rows, [2]), [1, 1, decoder.hidden])
+        return e("GatherElements", e("Concat", given, stream, axis=1), places, axis=1)
+
+    def build(self, all_logits: bool, prefix: bool) -> ir.Graph:
         decoder, e = self.decoder, self.enter("model.embed_tokens")
         table = e.weight(EMBEDDING, self.recipe(EMBEDDING))
         stream = e("Gather", table, self.tokens)
         with e.marked(WIDE):
             stream = self.scaled(stream, decoder.embedding_scale)
+            stream = self.with_prefix(stream) if prefix else stream
         for index in range(len(decoder.layers)):
             stream = self.layer(index, stream)
         x = self.norm("model.norm", stream)
@@ -159,7 +172,13 @@ class _Builder:
 
 
 def build_decoder(
-    decoder: Decoder, weights: Mapping[str, Recipe], *, opset: int = OPSET, has_past: bool = True, all_logits: bool
+    decoder: Decoder,
+    weights: Mapping[str, Recipe],
+    *,
+    opset: int = OPSET,
+    has_past: bool = True,
+    all_logits: bool,
+    prefix: bool,
 ) -> ir.Model:
-    graph = _Builder(decoder, weights, opset, has_past).build(all_logits)
+    graph = _Builder(decoder, weights, opset, has_past).build(all_logits, prefix)
     return ir.Model(graph, ir_version=IR_VERSION, producer_name="olive-ext", producer_version=__version__)

@@ -11,11 +11,10 @@ from olive_ext.graph.decoder import POSITIONS
 from olive_ext.graph.emit import MICROSOFT, Emitter, operator_of, prune, replace
 from olive_ext.graph.match import match
 from olive_ext.graph.providers import Provider
+from olive_ext.runtime.folder import IN_PLACE
 
 _ROTARY = f"{MICROSOFT}::RotaryEmbedding"
 _SKIP_NORM = "SkipSimplifiedLayerNormalization"
-IN_PLACE = "olive_ext.cache_in_place"
-"""Model metadata: past and present may be one buffer, and sequences are padded on the right."""
 
 
 def lone_norm(e: Emitter, skip_norm: str, x: Value, epsilon: float, *parameters: Value | None) -> Value:

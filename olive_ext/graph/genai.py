@@ -6,11 +6,10 @@ from typing import Any
 import onnx_ir as ir
 
 from olive_ext.description import Decoder
-from olive_ext.graph.fuse import IN_PLACE
 from olive_ext.graph.merge import SWITCH, takes_past
 from olive_ext.graph.providers import Provider
+from olive_ext.runtime.folder import IN_PLACE, PREFIX
 
-GENAI_CONFIG = "genai_config.json"
 _KEY = "olive_ext.decoder"
 DEFAULT_LENGTH = 4096
 """GenAI allocates a shared cache for `max_length` tokens up front, so the default stays below long contexts."""
@@ -40,6 +39,8 @@ def genai_config(model: ir.Model, filename: str, provider: Provider) -> dict[str
         return None
     providers: list[Any] = [{provider.genai_name: {}}] if provider.genai_name else []
     section["decoder"] |= {"filename": filename, "session_options": {"provider_options": providers}}
+    if any(value.name == PREFIX for value in model.graph.inputs):
+        section["decoder"]["inputs"] = {PREFIX: PREFIX}
     search = {
         "max_length": min(section["context_length"], DEFAULT_LENGTH),
         "past_present_share_buffer": IN_PLACE in model.metadata_props,

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnx_ir import Value
 
 from olive_ext.graph.emit import MICROSOFT, Emitter, prune, replace
+from olive_ext.graph.packing import find_trios
 from olive_ext.graph.sites import Site
 from olive_ext.quant.blockwise import Blockwise
 from olive_ext.quant.prequantized import ColumnOrder, Repacked
@@ -87,9 +88,17 @@ def keep_subgraphs_in_floats(model: ir.Model) -> None:
             node.attributes["accuracy_level"] = ir.AttrInt64("accuracy_level", 0)
 
 
-def quantize(model: ir.Model, codings: Mapping[Site, Blockwise], accuracy_level: int) -> None:
-    quantizer = _Quantizer(model, accuracy_level)
-    for site, coding in codings.items():
+def quantize(model: ir.Model, codings: Mapping[Site, Blockwise], accuracy_level: int, *, pack: bool) -> None:
+    quantizer, single = _Quantizer(model, accuracy_level), dict(codings)
+    for trio in find_trios(model, codings) if pack else ():
+        if stacked := trio.stacked(codings):
+            query = trio.sites[0]
+            query.node.name = quantizer.e.fresh((query.node.name or "").replace("q_proj", "qkv_proj"))
+            site = Site(query.node, query.name.replace("q_proj", "qkv_proj"), stacked.source, query.dtype)
+            trio.feed(quantizer.e.before(query.node), quantizer.product(site, stacked))
+            for part in trio.sites:
+                del single[part]
+    for site, coding in single.items():
         quantizer.e.before(site.node)
         rewrite = quantizer.embedding if site.is_embedding else quantizer.product
         replace(site.node.outputs[0], rewrite(site, coding))

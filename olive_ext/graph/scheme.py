@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 
 import onnx_ir as ir
 
 from olive_ext.graph.genai import recorded_decoder
+from olive_ext.graph.packing import find_trios
 from olive_ext.graph.providers import Provider
 from olive_ext.graph.sites import Site, find_heads
 from olive_ext.quant.balance import Balance
@@ -33,6 +35,8 @@ class Scheme:
     search: bool
     balance: bool
     accuracy_level: int
+    longer_blocks: tuple[tuple[str, int], ...] = ()
+    """Patterns of node names, each with the longest block that those nodes may have."""
 
     def grid(self, site: Site, bits: int, block: int) -> Grid:
         blocks = math.ceil(site.matrix.width / block)
@@ -42,10 +46,12 @@ class Scheme:
 
     def usual_grid(self, site: Site, bits: int) -> Grid:
         """8 bits among 4-bit tensors are exact enough in long blocks, unless activations are rounded by block too."""
-        block = self.block
         if bits > self.bits and self.accuracy_level != _INT8_ACTIVATIONS:
-            block = max([block, *(size for size in BLOCK_SIZES if not site.matrix.width % size)])
-        return self.grid(site, bits, block)
+            most = BLOCK_SIZES[-1]
+        else:
+            most = next((size for pattern, size in self.longer_blocks if fnmatchcase(site.node.name or "", pattern)), 0)
+        dividing = (size for size in BLOCK_SIZES if size <= most and not site.matrix.width % size)
+        return self.grid(site, bits, max([self.block, *dividing]))
 
     def rounded(self, site: Site, grid: Grid) -> Rounded:
         strength = next((value for name, value in _BALANCED.items() if f"/{name}/" in (site.node.name or "")), None)
@@ -81,4 +87,9 @@ class Scheme:
             # Tables of positions and segments are small, and an error in them reaches every token.
             return self._coding(site, self.embedding_bits if site.matrix.size == largest else 8)
 
-        return {site: heads.get(site) or choose(site) for site in sites}
+        chosen = {site: heads.get(site) or choose(site) for site in sites}
+        for trio in find_trios(model, sites) if self.provider.packs_projections else ():
+            if all(isinstance(chosen[site], Rounded) for site in trio.sites):  # one product has one input
+                balance = chosen[trio.sites[2]].input_scale
+                chosen |= {site: replace(chosen[site], input_scale=balance) for site in trio.sites}
+        return chosen

@@ -11,6 +11,7 @@ PASS_MODULES = {
     "StreamingOrtTransformersOptimization": "optimization",
     "StreamingOptimumMerging": "merging",
     "StreamingQuantization": "quantization",
+    "StreamingSplitModel": "splitting",
 }
 
 

@@ -10,13 +10,13 @@ from olive.model import ModelConfig
 
 from olive_ext.console import say
 from olive_ext.errors import OliveExtError
+from olive_ext.hardware.usage import measured
 from olive_ext.stamps import files_under, stamp
 from olive_ext.workflow import footprint
 from olive_ext.workflow.build import Builder
 from olive_ext.workflow.cache import Cache, code_digest, digest_of, empty
 from olive_ext.workflow.folder import ModelFolder, locked
 from olive_ext.workflow.source import COMPOSITE, HF, ONNX, Source
-from olive_ext.workflow.usage import measured
 
 
 def _stamps_in(options: Any) -> Iterator[str]:

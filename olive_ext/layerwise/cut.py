@@ -17,6 +17,7 @@ from olive_ext.graph.merge import SWITCH
 from olive_ext.graph.providers import CPU
 from olive_ext.graph.types import infer_types
 from olive_ext.privacy import import_onnxruntime
+from olive_ext.runtime.folder import PREFIX
 from olive_ext.weights.recipe import Recipe
 from olive_ext.weights.skeleton import Weight
 
@@ -145,7 +146,7 @@ class Ranked:
         while start < len(self.ranks):
             stop, size = start, 0
             while stop < len(self.ranks):
-                recipes = _recipes(self.part(self.ranks[stop], ()))
+                recipes = recipes_of(self.part(self.ranks[stop], ()))
                 size += sum(recipe.nbytes for recipe in recipes)
                 if size > weight_bytes and stop > start:
                     break
@@ -170,6 +171,8 @@ class Ranked:
             assert value.dtype is not None
             if name in known:
                 feed[name] = known[name].astype(value.dtype.numpy())
+            elif name == PREFIX and shape is not None:
+                feed[name] = np.zeros((1, 0, int(str(shape[2]))), value.dtype.numpy())
             elif "past" in name and shape is not None and len(shape) == 4 and isinstance(shape[1], int):
                 feed[name] = np.zeros(
                     (1, shape[1], 0, shape[3] if isinstance(shape[3], int) else 0), value.dtype.numpy()
@@ -179,7 +182,7 @@ class Ranked:
         return feed
 
 
-def _recipes(part: Part) -> list[Recipe]:
+def recipes_of(part: Part) -> list[Recipe]:
     return [value.const_value.recipe for value in part.initializers if isinstance(value.const_value, Weight)]
 
 

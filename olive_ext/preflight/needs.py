@@ -7,12 +7,12 @@ from importlib.util import cache_from_source, find_spec
 from pathlib import Path
 
 from olive_ext.errors import OliveExtError
-from olive_ext.preflight.machine import Supply, cores, memory_supplies, volume_of
+from olive_ext.hardware.machine import Supply, cores, memory_supplies, volume_of
+from olive_ext.hardware.usage import resident_bytes
 from olive_ext.units import MIB, format_size
 from olive_ext.weights import writer
 from olive_ext.weights.writer import Effort
 from olive_ext.workflow.plan import Plan
-from olive_ext.workflow.usage import resident_bytes
 
 # Measured: what loading numba and the compiled loops adds to the process, and what compiling them adds to that.
 _KERNELS, _COMPILER, _SCIPY = (160 if sys.platform == "win32" else 112) * MIB, 48 * MIB, 40 * MIB

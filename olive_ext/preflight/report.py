@@ -9,8 +9,9 @@ from typing import Any
 from olive_ext.checkpoints.checkpoint import Checkpoint
 from olive_ext.checkpoints.repository import Repository, files_used
 from olive_ext.errors import OliveExtError
-from olive_ext.preflight.gpus import Gpu, find_gpus
-from olive_ext.preflight.machine import Supply, memory_supplies, volume_of
+from olive_ext.hardware.gpus import Gpu, find_gpus
+from olive_ext.hardware.machine import Supply, memory_supplies, volume_of
+from olive_ext.hardware.usage import resident_bytes
 from olive_ext.preflight.needs import DoesNotFit, build_need, disk_shortfalls, memory_shortfall, memory_supply
 from olive_ext.preflight.running import Running, running_need
 from olive_ext.preflight.stock import OLIVE_IMPORT, stock_cost
@@ -20,7 +21,6 @@ from olive_ext.weights.compare import Comparer
 from olive_ext.workflow.build import Builder
 from olive_ext.workflow.config import Step, Workflow
 from olive_ext.workflow.plan import Plan
-from olive_ext.workflow.usage import resident_bytes
 
 FORMAT = 1
 _UNPLANNED = 300 * MIB

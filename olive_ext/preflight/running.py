@@ -1,17 +1,28 @@
 """What the finished model needs to run, beside what this machine has."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-import onnx_ir as ir
-
+from olive_ext.errors import OliveExtError
 from olive_ext.graph.genai import DEFAULT_LENGTH, recorded_decoder
 from olive_ext.graph.providers import CUDA, Provider
-from olive_ext.preflight.gpus import Gpu
-from olive_ext.preflight.machine import Supply
+from olive_ext.hardware.gpus import Gpu
+from olive_ext.hardware.machine import Supply
+from olive_ext.layerwise.stages import cache_bytes, fixed_bytes
+from olive_ext.runtime.folder import STAGES
+from olive_ext.runtime.needs import Needs, prompt_step, setting
 from olive_ext.steps.base import Draft
+from olive_ext.steps.splitting import Splitter
 from olive_ext.units import MIB, format_size
 
-_RUNTIME = 150 * MIB
+_USABLE = 0.9
+"""Of a device's memory. The driver and the desktop take some."""
+
+
+@dataclass(frozen=True)
+class Split:
+    budgets: list[int]
+    devices: list[str]
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,8 @@ class Running:
     """For a prompt as long as the context."""
     supply: Supply | None
     """None if this machine has no device of the kind."""
+    split: Split | None = None
+    """A way to spread a model that does not fit one device."""
 
     @property
     def total(self) -> int:
@@ -39,35 +52,54 @@ class Running:
         if self.supply is None:
             return f"{need}. This machine has no GPU for it, so it is built for another."
         has = f"{self.supply.name} has {format_size(self.supply.bytes)}"
+        if self.split:
+            budgets = ",".join(f"{budget // MIB}MiB" for budget in self.split.budgets)
+            return (
+                f"{need}, but {has}. It fits in stages: build it with `olive-ext run --split {budgets}`, "
+                f"and run it with `--devices {','.join(self.split.devices)}`."
+            )
         return f"{need}, and {has}." if self.fits else f"{need}, but {has}: use a shorter context or another machine."
 
 
-def _fixed_size(value: ir.Value) -> int:
-    """The bytes of a value for each step along its free axes."""
-    size = int(value.dtype.itemsize) if value.dtype else 4
-    for length in value.shape or ():
-        size *= length if isinstance(length, int) else 1
-    return size
+def _proposed_split(draft: Draft, cards: Sequence[Gpu], ram: Supply, context: int, batch: int) -> Split | None:
+    """The fewest devices that hold the model, with the CPU last."""
+    devices = [*((f"cuda:{gpu.index}", gpu.memory) for gpu in cards), ("cpu", ram.bytes)]
+    budgets = [int(_USABLE * memory) // MIB * MIB for _, memory in devices]
+    try:
+        splitter = Splitter(draft, context, batch)
+    except OliveExtError:
+        return None
+    for count in range(2, len(devices) + 1):
+        try:
+            splitter.ranges(budgets[:count])
+        except OliveExtError:
+            continue
+        return Split(budgets[:count], [name for name, _ in devices[:count]])
+    return None
 
 
 def running_need(
     draft: Draft, provider: Provider, ram: Supply, gpus: list[Gpu], context: int | None, batch: int
 ) -> Running:
-    model = max(draft.graphs.values(), key=lambda graph: len(graph.graph.inputs))
-    config, recorded = draft.attributes, recorded_decoder(model) or {}
-    longest = recorded.get("context_length") or config.get("max_position_embeddings") or config.get("n_positions")
-    context = context or min(longest or 512, DEFAULT_LENGTH)
-    caches = [value for value in model.graph.inputs if "past" in (value.name or "")]
-    hidden = config.get("hidden_size") or config.get("n_embd") or config.get("d_model") or 1024
+    model, in_stages = max(draft.graphs.values(), key=lambda graph: len(graph.graph.inputs)), STAGES in draft.companions
+    config = draft.attributes | (recorded_decoder(model) or {})
+    longest = setting(config, "context_length", "max_position_embeddings", "n_positions", default=512)
+    context = context or min(longest, DEFAULT_LENGTH)
+    graphs = list(draft.graphs.values()) if in_stages else [model]
+    caches = [value for graph in graphs for value in graph.graph.inputs if "past" in (value.name or "")]
     item = int(caches[0].dtype.itemsize) if caches and caches[0].dtype else 4
-    per_token = item * (3 * (config.get("intermediate_size") or 4 * hidden) + 4 * hidden) + 4 * 4 * hidden
     # Only CUDA's fused attention does without the whole matrix of scores.
     flash = provider is CUDA and not any(node.op_type == "Softmax" for node in model.graph.all_nodes())
-    per_token += 0 if flash else item * (config.get("num_attention_heads") or hidden // 64) * context
-    logits = model.graph.outputs[0]
+    needs = Needs.of(config, draft.weight_bytes, cache_bytes(caches), item, flash=flash)
+    step = min(prompt_step(provider.genai_name, context), context) if recorded_decoder(model) else context
+    logits = graphs[-1].graph.outputs[0]
     every_position = logits.shape is not None and len(logits.shape) > 2 and logits.shape[1] != 1
-    working = batch * (context * per_token + _fixed_size(logits) * (context if every_position else 1))
+    working = needs.working(batch * step, context) + batch * fixed_bytes(logits) * (step if every_position else 1)
     usable = [gpu for gpu in gpus if provider is not CUDA or gpu.vendor == "NVIDIA"]
     supply = (Supply(usable[0].memory, usable[0].name) if usable else None) if provider.is_gpu else ram
-    kv_cache = batch * context * sum(map(_fixed_size, caches))
-    return Running(context, batch, draft.weight_bytes, kv_cache, working + _RUNTIME, supply)
+    if in_stages and supply and provider.is_gpu:
+        supply = Supply(sum(gpu.memory for gpu in usable) + ram.bytes, "this machine, with all its GPUs and its RAM,")
+    running = Running(context, batch, needs.weights, batch * context * needs.cache, working, supply)
+    if provider is CUDA and usable and not running.fits and not in_stages:
+        return replace(running, split=_proposed_split(draft, usable, ram, context, batch))
+    return running

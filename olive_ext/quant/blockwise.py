@@ -136,6 +136,24 @@ class Finished(Blockwise):
 
 
 @dataclass(frozen=True)
+class Stacked(Blockwise):
+    """Codings on one grid, one below the other."""
+
+    parts: tuple[Blockwise, ...] = ()
+
+    def working_bytes(self, rows: int) -> int:
+        return max(part.working_bytes(rows) for part in self.parts) + self.nbytes * rows // self.source.height
+
+    def compute(self, rows: range) -> tuple[np.ndarray, ...]:
+        pieces, start = [], 0
+        for part in self.parts:
+            if span := range(max(rows.start - start, 0), min(rows.stop - start, part.source.height)):
+                pieces.append([result.reshape(len(span), -1) for result in part.compute(span)])
+            start += part.source.height
+        return tuple(map(np.concatenate, zip(*pieces, strict=True)))
+
+
+@dataclass(frozen=True)
 class Rounded(Blockwise):
     symmetric: bool = False
     search: bool = True

@@ -1,4 +1,4 @@
-"""What the four transforms share: the model between passes, the planning context and the common options."""
+"""What the transforms share: the model between passes, the planning context and the common options."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, field
@@ -12,6 +12,7 @@ from olive_ext.checkpoints.checkpoint import Checkpoint
 from olive_ext.companions import Companion
 from olive_ext.errors import OliveExtError
 from olive_ext.graph.providers import Provider
+from olive_ext.runtime.folder import STAGES
 from olive_ext.units import parse_size
 from olive_ext.weights.blob import Blob
 from olive_ext.weights.compare import Comparer
@@ -106,4 +107,6 @@ class Transform(BaseModel):
                 f"{type(self).__name__} takes an ONNX model, but {model.repository.name} is a checkpoint. "
                 "Put StreamingOnnxConversion before it."
             )
+        if STAGES in model.companions:
+            raise OliveExtError(f"{type(self).__name__} cannot take a split model. Make the split the last pass.")
         return model

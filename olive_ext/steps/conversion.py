@@ -12,6 +12,7 @@ from olive_ext.errors import OliveExtError
 from olive_ext.graph.decoder import OPSET, build_decoder
 from olive_ext.graph.genai import record_decoder
 from olive_ext.graph.precision import HalfPolicy, to_float16
+from olive_ext.runtime.folder import PREFIX
 from olive_ext.steps.base import SINGLE, Context, Draft, Transform
 
 PAIR = ("decoder_model", "decoder_with_past_model")
@@ -33,6 +34,7 @@ class StreamingOnnxConversion(Transform):
         default=False, description="Give a decoder and a decoder-with-past instead of one graph."
     )
     all_logits: bool = Field(default=False, description="Give logits for every position instead of the last.")
+    inputs_embeds: bool = Field(default=False, description="Also take embeddings for the first positions.")
     ignore_config_keys: list[str] = Field(
         default=[], description="Keys of config.json that have no effect on the model."
     )
@@ -56,7 +58,7 @@ class StreamingOnnxConversion(Transform):
         graphs = self._build(model) if model.has_builder else self._export(model, context)
         if self.torch_dtype and self.torch_dtype.endswith("16"):
             for graph in graphs.values():
-                to_float16(graph, HalfPolicy())
+                to_float16(graph, HalfPolicy(lambda name: name == PREFIX))
         companions = companions_of(model) if self.save_metadata_for_token_generation else {}
         if companions and "tokenizer.json" not in companions:
             context.notes.append(f"{model.repository.name} has no tokenizer, so the output has none.")
@@ -70,14 +72,19 @@ class StreamingOnnxConversion(Transform):
         graphs = {}
         for name, has_past in zip(PAIR, (False, True), strict=True) if self.decoder_pair else [(SINGLE, True)]:
             graphs[name] = build_decoder(
-                decoder, weights, opset=self.target_opset, has_past=has_past, all_logits=self.all_logits
+                decoder,
+                weights,
+                opset=self.target_opset,
+                has_past=has_past,
+                all_logits=self.all_logits,
+                prefix=self.inputs_embeds,
             )
             record_decoder(graphs[name], decoder, special_tokens(checkpoint))
         return graphs
 
     def _export(self, checkpoint: Checkpoint, context: Context) -> dict[str, ir.Model]:
-        if self.decoder_pair:
-            raise OliveExtError(f"'decoder_pair' needs a family with a builder, not {checkpoint.config['model_type']}.")
+        if option := next((name for name in ("decoder_pair", "inputs_embeds") if getattr(self, name)), None):
+            raise OliveExtError(f"'{option}' needs a family with a builder, not {checkpoint.config['model_type']}.")
         from olive_ext.steps.export import export
 
         context.notes.append(f"'{checkpoint.config['model_type']}' has no builder, so torch's exporter traces it.")

@@ -10,10 +10,11 @@ from olive_ext.checkpoints.checkpoint import Checkpoint
 from olive_ext.errors import OliveExtError, nearest
 from olive_ext.graph import blocks
 from olive_ext.graph.emit import Emitter
-from olive_ext.graph.fuse import IN_PLACE, fuse
+from olive_ext.graph.fuse import fuse
 from olive_ext.graph.fusion_options import check_fusion_options
 from olive_ext.graph.genai import recorded_decoder
 from olive_ext.graph.precision import HalfPolicy, is_float16, to_float16, to_float32
+from olive_ext.runtime.folder import IN_PLACE, PREFIX
 from olive_ext.steps.base import Context, Draft, Transform
 
 # The switches of `optimization_options` that turn off the fusion of one of the builder's blocks.
@@ -110,6 +111,8 @@ class StreamingOrtTransformersOptimization(Transform):
 
     def _policy(self, model: ir.Model, *, was_half: bool) -> HalfPolicy:
         def keeps(name: str) -> bool:
+            if name == PREFIX and recorded_decoder(model):
+                return True
             if self.keep_io_types is not None:
                 return self._keeps(name)
             return not was_half and not (IN_PLACE in model.metadata_props and name.startswith(("past", "present")))

@@ -25,6 +25,7 @@ from olive_ext.weights.blob import LocalFile
 from olive_ext.weights.skeleton import weights_of
 
 Bits = Literal[4, 8]
+BlockSize = Literal[16, 32, 64, 128]
 Codings = dict[Site, Blockwise]
 # Upper bounds on what the graph, alignment and the manifest add to the weights.
 _PER_NODE, _PER_SITE, _RECORDS = 400, 6 * KIB, 24 * KIB
@@ -44,9 +45,11 @@ class StreamingQuantization(Transform):
 
     twin_of: ClassVar[str] = "OnnxBlockWiseRtnQuantization"
 
+    skip: bool = Field(default=False, description="Quantize nothing, for the unquantized candidate of a search.")
     bits: Bits = Field(default=4, description="Bits for each weight: 4 or 8.")
-    block_size: Literal[16, 32, 64, 128] = Field(
-        default=32, description="Weights that share a scale: 16, 32, 64 or 128."
+    block_size: BlockSize = Field(default=32, description="Weights that share a scale: 16, 32, 64 or 128.")
+    block_size_by_node: dict[str, BlockSize] = Field(
+        default={}, description="Longer blocks for the nodes that match, where they divide the width."
     )
     head_bits: Bits = Field(
         default=8, description="Bits for the product that gives the logits, and an embedding tied to it."
@@ -90,6 +93,8 @@ class StreamingQuantization(Transform):
 
     def apply(self, model: Checkpoint | Draft, context: Context) -> Draft:
         draft, provider = self.needs_onnx(model), context.provider
+        if self.skip:
+            return draft
         names = [node.name or "" for graph in draft.graphs.values() for node in graph.graph.all_nodes()]
         for option in ("nodes_to_include", "nodes_to_exclude"):
             for pattern in getattr(self, option) or ():
@@ -106,13 +111,14 @@ class StreamingQuantization(Transform):
             self.scale_search,
             self.balance_columns,
             provider.accuracy_level if self.accuracy_level is None else self.accuracy_level,
+            tuple(self.block_size_by_node.items()),
         )
         codings: set[Blockwise] = set()
         for graph in draft.graphs.values():
             chosen = scheme.codings(graph, list(filter(self._chosen, find_sites(graph))), context.comparer)
             if self.calibration or self.target_size:
                 chosen |= self._calibrated(draft, graph, chosen, scheme, context)
-            quantize(graph, chosen, scheme.accuracy_level)
+            quantize(graph, chosen, scheme.accuracy_level, pack=provider.packs_projections)
             codings.update(chosen.values())
         if not codings:
             raise OliveExtError(

@@ -12,12 +12,14 @@ from olive_ext.steps.conversion import StreamingOnnxConversion
 from olive_ext.steps.merging import StreamingOptimumMerging
 from olive_ext.steps.optimization import StreamingOrtTransformersOptimization
 from olive_ext.steps.quantization import StreamingQuantization
+from olive_ext.steps.splitting import StreamingSplitModel
 
 _KINDS: tuple[type[Transform], ...] = (
     StreamingOnnxConversion,
     StreamingOrtTransformersOptimization,
     StreamingOptimumMerging,
     StreamingQuantization,
+    StreamingSplitModel,
 )
 TRANSFORMS = {kind.__name__.lower(): kind for kind in _KINDS}
 

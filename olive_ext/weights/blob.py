@@ -1,10 +1,11 @@
 """Files that weights are read from."""
 
 from abc import ABC, abstractmethod
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path
 from typing import BinaryIO
 
 from olive_ext.errors import OliveExtError
+from olive_ext.manifest import relative_name
 from olive_ext.stamps import stamp
 
 
@@ -55,22 +56,6 @@ class LocalFile(Blob):
 
     def has_changed(self) -> bool:
         return not self._path.is_file() or stamp(self._path) != self.stamp
-
-
-def relative_name(entry: object, referrer: str) -> str:
-    """`entry` as a plain relative path. Refuses one that would leave the folder on any system."""
-    parts: list[str] = []
-    escapes = not isinstance(entry, str) or not entry or "\0" in entry or bool(PureWindowsPath(entry).anchor)
-    for part in () if escapes else PurePosixPath(str(entry).replace("\\", "/")).parts:
-        if part != "..":
-            parts.append(part)
-        elif parts:
-            parts.pop()
-        else:
-            escapes = True
-    if escapes or not parts:
-        raise OliveExtError(f"{referrer} points at '{entry}', outside the model's folder. Move the file inside it.")
-    return "/".join(parts)
 
 
 def file_named_by(referrer: Path, entry: object) -> LocalFile:

@@ -9,16 +9,17 @@ from tempfile import TemporaryDirectory
 from olive_ext.console import progress, say
 from olive_ext.errors import OliveExtError, some
 from olive_ext.graph.providers import Provider
-from olive_ext.preflight.machine import cores
+from olive_ext.hardware.machine import cores
+from olive_ext.hardware.usage import measured
+from olive_ext.manifest import MANIFEST
 from olive_ext.preflight.needs import fit_build
 from olive_ext.steps.base import Context
 from olive_ext.weights.compare import Comparer
 from olive_ext.workflow.cache import Cache, code_digest, digest_of
 from olive_ext.workflow.config import Step
-from olive_ext.workflow.folder import MANIFEST, ModelFolder
+from olive_ext.workflow.folder import ModelFolder
 from olive_ext.workflow.plan import Plan, make_plan
 from olive_ext.workflow.source import Source
-from olive_ext.workflow.usage import measured
 
 
 @dataclass

@@ -12,6 +12,7 @@ from olive_ext.errors import OliveExtError, nearest
 from olive_ext.graph.providers import CPU, CUDA, Provider, provider_named
 from olive_ext.steps.base import Transform
 from olive_ext.steps.registry import TRANSFORMS, make_transform
+from olive_ext.steps.splitting import StreamingSplitModel
 from olive_ext.units import parse_size
 from olive_ext.workflow.source import Source, source_at
 
@@ -45,6 +46,10 @@ class Overrides:
     adapter: str | None = None
     task: str | None = None
     max_memory: str | None = None
+    split: str | None = None
+    """The budgets of a split that is added as the last pass, with commas between them."""
+    cache: str | None = None
+    footprints: str | None = None
     log_level: int | None = None
     extra_passes: Collection[str] = field(default=())
     """Pass types that Olive's --package-config adds."""
@@ -61,6 +66,7 @@ class Workflow:
     provider: Provider
     output: Path
     cache: Path
+    footprints: Path
     clean_cache: bool
     max_memory: int | None
     needs_engine: bool
@@ -147,6 +153,8 @@ def load_workflow(document: Mapping[str, Any], name: str, overrides: Overrides) 
     passes = settings.get("passes")
     if not isinstance(passes, dict) or not passes or [] in passes.values():
         raise OliveExtError("The workflow's 'passes' must be an object that names at least one pass.")
+    if overrides.split is not None:
+        passes["split"] = {"type": StreamingSplitModel.__name__, "budgets": overrides.split.split(",")}
     entries = {key: entry if isinstance(entry, list) else [entry] for key, entry in passes.items()}
     searching = bool(settings.get("search_strategy"))
     choices = [
@@ -184,7 +192,8 @@ def load_workflow(document: Mapping[str, Any], name: str, overrides: Overrides) 
         steps=steps,
         provider=_provider(_system(settings, "target")),
         output=_folder(settings, "output_dir", "."),
-        cache=_folder(cache_settings, "cache_dir", ".olive-cache"),
+        cache=Path(overrides.cache) if overrides.cache else _folder(cache_settings, "cache_dir", ".olive-cache"),
+        footprints=Path(overrides.footprints or "footprints"),
         clean_cache=bool(cache_settings.get("clean_cache")),
         max_memory=min(limits, default=None),
         needs_engine=any(settings.get(key) for key in _ENGINE_KEYS)

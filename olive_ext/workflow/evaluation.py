@@ -14,9 +14,11 @@ from olive_ext.checkpoints.repository import files_used
 from olive_ext.errors import OliveExtError
 from olive_ext.graph.genai import recorded_decoder
 from olive_ext.graph.providers import CPU
+from olive_ext.hardware.machine import cores
 from olive_ext.layerwise import quality, texts
 from olive_ext.layerwise.calibrated import CALIBRATED_ON
-from olive_ext.preflight.machine import cores
+from olive_ext.layerwise.stages import rejoined
+from olive_ext.runtime.folder import STAGES
 from olive_ext.steps.base import SINGLE, Context, Draft
 from olive_ext.steps.conversion import StreamingOnnxConversion
 from olive_ext.steps.optimization import StreamingOrtTransformersOptimization
@@ -52,6 +54,8 @@ def _draft(opened: Opened) -> Draft:
 
 
 def _graph(draft: Draft) -> ir.Model:
+    if STAGES in draft.companions:
+        return rejoined(list(draft.graphs.values()))
     return draft.graphs.get(SINGLE) or next(iter(draft.graphs.values()))
 
 

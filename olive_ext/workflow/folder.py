@@ -17,25 +17,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from olive_ext.console import say
-from olive_ext.documents import dump_json, parse_json
+from olive_ext.documents import dump_json
 from olive_ext.errors import OliveExtError, some
+from olive_ext.manifest import FORMAT, MANIFEST, read_manifest, relative_name
 from olive_ext.stamps import content_digest, files_under
-from olive_ext.weights.blob import relative_name
 from olive_ext.weights.onnx_writer import flush_to_disk
 
-MANIFEST = "olive_ext.json"
-FORMAT = 1
 _WORK, _LOCK = ".olive-ext.partial", ".olive-ext.lock"
-
-
-def read_manifest(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        return {"files": {}}
-    manifest = parse_json(path.read_bytes(), str(path))
-    if manifest.get("format") != FORMAT or not isinstance(manifest.get("files"), dict):
-        raise OliveExtError(f"{path} was written by a newer olive-ext, or is damaged. Upgrade, or use another folder.")
-    manifest["files"] = {relative_name(name, str(path)): entry for name, entry in manifest["files"].items()}
-    return manifest
 
 
 def _write_whole(path: Path, document: Mapping[str, Any]) -> Path:

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from olive_ext.documents import dump_json
+from olive_ext.hardware.usage import Usage
 from olive_ext.workflow.build import Built
 from olive_ext.workflow.cache import digest_of, library_versions
 from olive_ext.workflow.config import Workflow
 from olive_ext.workflow.source import Source
-from olive_ext.workflow.usage import Usage
 
 FORMAT = 1
 FOLDER = Path("footprints")

@@ -9,15 +9,16 @@ from olive_ext.companions import Companion
 from olive_ext.documents import dump_json
 from olive_ext.errors import OliveExtError
 from olive_ext.graph.check import checked_skeleton
-from olive_ext.graph.genai import GENAI_CONFIG, genai_config, recorded_decoder
+from olive_ext.graph.genai import genai_config, recorded_decoder
 from olive_ext.graph.providers import Provider
 from olive_ext.graph.quantize import keep_subgraphs_in_floats
+from olive_ext.hardware.usage import Usage, measured
+from olive_ext.runtime.folder import GENAI_CONFIG
 from olive_ext.steps.base import SINGLE, Context, Draft
 from olive_ext.weights.blob import Blob
 from olive_ext.weights.onnx_writer import Layout, Storage
 from olive_ext.workflow.config import Step
 from olive_ext.workflow.source import Source, described
-from olive_ext.workflow.usage import Usage, measured
 
 
 @dataclass

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from olive_ext.checkpoints.repository import files_used
 from olive_ext.console import say
+from olive_ext.hardware.usage import peak_bytes
 from olive_ext.preflight.report import Report, preflight
 from olive_ext.units import format_size
 from olive_ext.workflow.build import Builder
@@ -13,7 +14,6 @@ from olive_ext.workflow.cache import Cache, digest_of
 from olive_ext.workflow.config import Workflow
 from olive_ext.workflow.folder import ModelFolder
 from olive_ext.workflow.footprint import Node, built_nodes, input_node, save_footprint
-from olive_ext.workflow.usage import peak_bytes
 
 
 @dataclass

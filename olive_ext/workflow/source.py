@@ -12,6 +12,7 @@ from olive_ext.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from olive_ext.checkpoints.repository import Folder, Repository, open_repository
 from olive_ext.companions import Companion
 from olive_ext.errors import OliveExtError, nearest, some
+from olive_ext.runtime.folder import STAGES
 from olive_ext.steps.base import SINGLE, Draft
 from olive_ext.weights.compare import Comparer
 from olive_ext.weights.onnx_reader import read_model
@@ -28,6 +29,7 @@ _COMPANIONS = (
     *("config.json", "generation_config.json", "genai_config.json", "preprocessor_config.json", "normalizer.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json"),
     *("vocab.txt", "merges.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "chat_template.jinja"),
+    STAGES,
 )
 _PARTS = ("encoder_model", "decoder_model", "decoder_with_past_model")
 
@@ -182,6 +184,8 @@ def _graphs_in(repository: Repository) -> list[str]:
 def _usual_graphs(repository: Repository) -> list[str]:
     """The one graph of a folder, or the parts of an Optimum export."""
     found = _graphs_in(repository)
+    if STAGES in repository.names:
+        return [stage["filename"] for stage in repository.json(STAGES)["stages"]]
     by_stem = {posixpath.basename(name).removesuffix(".onnx"): name for name in found}
     for stems in (_PARTS, _PARTS[1:], ("encoder_model", "decoder_model_merged"), _PARTS[:2], ("model",)):
         if all(stem in by_stem for stem in stems):

@@ -80,6 +80,11 @@ def cores() -> int:
     return min(allowed, container_cores() or allowed)
 
 
+def physical_cores() -> int:
+    """Inference gains nothing from a second thread on one core."""
+    return min(cores(), psutil.cpu_count(logical=False) or cores())
+
+
 class Volume(NamedTuple):
     device: int
     free: int

@@ -1,11 +1,12 @@
 """The GPUs of this machine and their memory, for AMD, Intel and NVIDIA."""
 
 import ctypes
+import os
 import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +75,16 @@ def _from_nvml() -> Iterator[Gpu]:
                 yield Gpu(index, "NVIDIA", pynvml.nvmlDeviceGetName(handle), memory.total, memory.free)
         finally:
             pynvml.nvmlShutdown()
+
+
+def cuda_gpus() -> list[Gpu]:
+    """NVIDIA's cards under the numbers that CUDA will give them, the one with the most memory first."""
+    os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # which is NVML's order
+    found = list(_from_nvml())
+    visible = [entry.strip() for entry in os.environ.get("CUDA_VISIBLE_DEVICES", "all").split(",")]
+    if all(entry.isdigit() or entry in ("", "-1") for entry in visible):
+        found = [replace(gpu, index=visible.index(str(gpu.index))) for gpu in found if str(gpu.index) in visible]
+    return sorted(found, key=lambda gpu: -gpu.memory)
 
 
 def from_sysfs(drm: Path = Path("/sys/class/drm")) -> Iterator[Gpu]:

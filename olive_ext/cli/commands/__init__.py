@@ -1,0 +1,1 @@
+"""The commands' parameters and help. Each imports what it needs only when it runs."""

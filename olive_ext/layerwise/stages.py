@@ -1,0 +1,120 @@
+"""A built decoder as stages of whole layers, each a model of its own with the cache of those layers."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from olive_ext.errors import OliveExtError
+from olive_ext.graph.genai import recorded_decoder
+from olive_ext.layerwise.cut import Part, Ranked, inputs_of, recipes_of
+
+
+class _Copy:
+    """A graph made of copies of other graphs' nodes, whose values are known by name."""
+
+    def __init__(self, like: ir.Model) -> None:
+        self.graph = ir.Graph([], [], nodes=[], opset_imports=dict(like.opset_imports), name=like.graph.name)
+        self.model = ir.Model(
+            self.graph,
+            ir_version=like.ir_version,
+            producer_name=like.producer_name,
+            producer_version=like.producer_version,
+            metadata_props=dict(like.metadata_props),
+        )
+        self.values: dict[str | None, ir.Value] = {}
+
+    def value(self, old: ir.Value) -> ir.Value:
+        """One that no copied node makes is a weight or an input."""
+        if old.name not in self.values:
+            new = ir.Value(name=old.name, shape=old.shape, type=old.type, const_value=old.const_value)
+            self.values[old.name] = new
+            self.graph.register_initializer(new) if old.is_initializer() else self.graph.inputs.append(new)
+        return self.values[old.name]
+
+    def add(self, nodes: Iterable[ir.Node]) -> None:
+        for node in nodes:
+            if node.outputs[0].name in self.values:
+                continue
+            inputs = [None if value is None else self.value(value) for value in node.inputs]
+            outputs = [ir.Value(name=value.name, shape=value.shape, type=value.type) for value in node.outputs]
+            facts = {"name": node.name, "metadata_props": dict(node.metadata_props)}
+            self.graph.append(ir.Node(node.domain, node.op_type, inputs, node.attributes, outputs=outputs, **facts))  # type: ignore[arg-type]
+            self.values |= {value.name: value for value in outputs if value.name}
+
+
+@dataclass(frozen=True)
+class Load:
+    weights: int
+    cache: int
+    """For each token."""
+
+
+def cache_bytes(values: Iterable[ir.Value]) -> int:
+    """What the cache inputs among `values` take for each token of each sequence."""
+    return sum(fixed_bytes(value) for value in values if "past" in (value.name or ""))
+
+
+def fixed_bytes(value: ir.Value) -> int:
+    """The bytes of a value for each step along its free axes."""
+    size = int(value.dtype.itemsize) if value.dtype else 4
+    for length in value.shape or ():
+        size *= length if isinstance(length, int) else 1
+    return size
+
+
+class Layers:
+    def __init__(self, model: ir.Model) -> None:
+        section = recorded_decoder(model)
+        if section is None:
+            raise OliveExtError("Only a decoder of a family with a builder can be split.")
+        self._ranked, self._model, self._hidden = Ranked(model), model, section["decoder"]["hidden_size"]
+        rank_of = {node: rank for rank, nodes in enumerate(self._ranked.ranks) for node in nodes}
+        self.count: int = section["decoder"]["num_hidden_layers"]
+        outputs = {value.name: value for value in model.graph.outputs}
+        starts = [rank_of[outputs[f"present.{layer}.key"].producer()] for layer in range(1, self.count)]  # type: ignore[index]
+        self._starts = [1, *starts, len(self._ranked.ranks)]
+        self._layers = [self._part(layer, layer + 1) for layer in range(self.count)]
+
+    def _part(self, start: int, stop: int) -> Part:
+        """What depends only on the inputs, such as lengths and masks, is computed again by each stage."""
+        ranked, later = self._ranked, self._starts[stop]
+        nodes = [node for rank in ranked.ranks[self._starts[start] : later] for node in rank]
+        needed = {value for node in nodes for value in inputs_of(node)}
+        for node in reversed(ranked.ranks[0]):
+            if needed.intersection(node.outputs):
+                needed.update(inputs_of(node))
+                nodes.insert(0, node)
+        handed = ranked.read_from(later) - {value for node in ranked.ranks[0] for value in node.outputs}
+        return ranked.part(nodes, {*handed, *self._model.graph.outputs})
+
+    def _is_foreign_cache(self, value: ir.Value, start: int, stop: int) -> bool:
+        name = value.name or ""
+        return name.startswith("past") and not start <= int(name.split(".")[1]) < stop
+
+    def load(self, start: int, stop: int) -> Load:
+        recipes = {recipe for part in self._layers[start:stop] for recipe in recipes_of(part)}
+        inputs = (value for value in self._model.graph.inputs if not self._is_foreign_cache(value, start, stop))
+        return Load(sum(recipe.nbytes for recipe in recipes), cache_bytes(inputs))
+
+    def stage(self, start: int, stop: int) -> ir.Model:
+        part, copy = self._part(start, stop), _Copy(self._model)
+        own = next(value for value in part.inputs if value.name == f"past_key_values.{start}.key")
+        for value in part.inputs:
+            if self._is_foreign_cache(value, start, stop):  # only its length is read, which all layers share
+                copy.values[value.name] = copy.value(own)
+        copy.add(part.nodes)
+        copy.graph.outputs.extend(map(copy.value, part.outputs))
+        for value in (*copy.graph.inputs, *copy.graph.outputs):
+            if value.shape is None:
+                value.shape = ir.Shape(["batch_size", "sequence_length", self._hidden])
+        return copy.model
+
+
+def rejoined(stages: Sequence[ir.Model]) -> ir.Model:
+    copy = _Copy(stages[0])
+    for stage in stages:
+        copy.add(stage.graph)
+    outputs = (value for stage in stages for value in stage.graph.outputs)
+    copy.graph.outputs.extend(copy.value(v) for v in outputs if (v.name or "").startswith(("logits", "present")))
+    return copy.model

@@ -1,0 +1,184 @@
+"""The Python API: a loaded model, and a conversation with it."""
+
+from collections.abc import Generator, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from olive_ext.errors import OliveExtError
+from olive_ext.hardware.machine import physical_cores
+from olive_ext.runtime.devices import placements
+from olive_ext.runtime.folder import Folder, read_folder
+from olive_ext.runtime.generation import Generation, Request
+from olive_ext.runtime.loading import load
+from olive_ext.runtime.options import make_options
+from olive_ext.runtime.rows import Rows
+from olive_ext.runtime.scheduler import Scheduler
+from olive_ext.runtime.steadiness import least_batch
+from olive_ext.runtime.tokenizer import Message, Tokenizer
+
+Prompt = str | Sequence[int] | Sequence[Message]
+DEFAULT_MAX_TOKENS = 1024
+CHARACTERS_PER_TOKEN = 32
+"""A prompt with more than this for each token of the context is refused without being tokenized."""
+
+
+class TooLong(OliveExtError):
+    """The request does not fit the context or the memory."""
+
+
+def require_room(length: int, max_tokens: int | None, context: int, *, for_memory: bool = False) -> None:
+    if length + (max_tokens or 1) > context:
+        limit = "the free memory holds" if for_memory else "the context is"
+        more = f" and {max_tokens} more are asked for" if max_tokens else ""
+        raise TooLong(f"The prompt has {length} tokens{more}, but {limit} {context}.")
+
+
+def encode_prompt(prompt: Prompt, tokenizer: Tokenizer, context: int, *, raw: bool) -> tuple[list[int], bool]:
+    """The tokens, and whether the chat template was applied."""
+    if isinstance(prompt, str) and not raw and tokenizer.template:
+        prompt = [{"role": "user", "content": prompt}]
+    given: list[Any] = [{"content": prompt}] if isinstance(prompt, str) else list(prompt)
+    if all(isinstance(token, Integral) for token in given):
+        return list(map(int, given)), False
+    if not all(isinstance(message, dict) and isinstance(message.get("content"), str) for message in given):
+        raise OliveExtError("A prompt is a text, a list of token ids, or a list of messages with a role and a content.")
+    if (length := sum(len(message["content"]) for message in given)) > context * CHARACTERS_PER_TOKEN:
+        raise TooLong(f"The prompt has {length} characters, far more than a context of {context} tokens can hold.")
+    return (tokenizer.encode(prompt), False) if isinstance(prompt, str) else (tokenizer.encode_chat(given), True)
+
+
+class Model:
+    """A built model, ready to answer. Up to `max_batch` generations share each step, from any threads."""
+
+    def __init__(
+        self,
+        path: str | Path | Folder,
+        *,
+        provider: str | None = None,
+        device_id: int | None = None,
+        devices: str | Sequence[str] | None = None,
+        threads: int | None = None,
+        context: int | None = None,
+        max_batch: int = 1,
+        genai: bool = False,
+        tokenizer: Tokenizer | None = None,
+    ) -> None:
+        folder = self.folder = path if isinstance(path, Folder) else read_folder(path)
+        if min(max_batch, *(value for value in (threads, context, 1) if value is not None)) < 1:
+            raise OliveExtError("'threads', 'context' and 'max_batch' must be at least 1.")
+        if context and context > folder.context:
+            raise OliveExtError(f"A context of {context} was asked for, and the model has {folder.context} at most.")
+        self.tokenizer, self.context = tokenizer or Tokenizer(folder.path), context or folder.context
+        self.threads = threads or physical_cores()
+        ways = placements(folder, provider, device_id, devices)
+        loaded = load(folder, ways, self.context, context, self.threads, genai=genai)
+        self.devices, self.passed_over, self._backend = loaded.devices, loaded.passed_over, loaded.backend
+        self.context = min(self.context, loaded.budget)
+        self._short_of_memory = self.context < (context or folder.context)
+
+        batches = loaded.backend.resumes and (folder.rope_limit or self.context) >= self.context
+        slots = max(min(max_batch, loaded.budget // 16), 1) if batches else 1
+        least: int | None = 1
+        if slots > 1:
+            least = least_batch(loaded.backend, slots)
+            if least == slots and slots * self.context > loaded.budget:  # every step is full, so all must fit
+                slots = max(loaded.budget // self.context, 1)
+                least = least_batch(loaded.backend, slots)
+        self.max_batch = slots if least and least * self.context <= loaded.budget else 1
+        grows = loaded.backend.resumes and least is not None
+        rows = Rows(loaded.backend, self.max_batch, min(least or 1, self.max_batch), loaded.budget, grows)
+        self.scheduler = Scheduler(loaded.backend, folder, rows)
+
+    @property
+    def place(self) -> str:
+        """Where it runs, in words."""
+        return ", then ".join(map(str, self.devices))
+
+    def _prefix(self, given: Any) -> np.ndarray:
+        if not self._backend.takes_prefix:
+            raise OliveExtError(
+                f'{self.folder.path} takes no prefix embeddings. Build it with "inputs_embeds": true in its conversion.'
+            )
+        prefix = np.ascontiguousarray(given, np.float32)
+        prefix = prefix[0] if prefix.ndim == 3 and len(prefix) == 1 else prefix
+        if prefix.ndim != 2 or prefix.shape[1] != self.folder.width or not np.isfinite(prefix).all():
+            raise OliveExtError(
+                f"Prefix embeddings must be finite and of the shape [tokens, {self.folder.width}], "
+                f"not {list(prefix.shape)}."
+            )
+        return prefix
+
+    def prepare(
+        self,
+        prompt: Prompt,
+        *,
+        raw: bool = False,
+        prefix: Any = None,
+        repeatable: bool = True,
+        usual_tokens: int = DEFAULT_MAX_TOKENS,
+        **options: Any,
+    ) -> Generation:
+        """A checked generation that has not joined the queue. Without `max_tokens`, it gets `usual_tokens` at most."""
+        chosen, vocab = make_options(**options), self.folder.vocab
+        tokens, is_chat = encode_prompt(prompt, self.tokenizer, self.context, raw=raw)
+        if prefix is not None:
+            prefix = self._prefix(prefix)
+            tokens = [0] * len(prefix) + tokens
+        if not tokens:
+            raise OliveExtError("The prompt is empty.")
+        for token in (min(tokens), max(tokens), *chosen.logit_bias, *(chosen.end_ids or ())):
+            if not 0 <= token < vocab:
+                raise OliveExtError(f"There is no token {token}: the model's ids run from 0 to {vocab - 1}.")
+        require_room(len(tokens), chosen.max_tokens, self.context, for_memory=self._short_of_memory)
+        ends = [*self.folder.end_ids, self.tokenizer.end_id] if chosen.end_ids is None else list(chosen.end_ids)
+        ends += [self.tokenizer.specials.get(word) for word in chosen.stop_words]
+        most = chosen.max_tokens or min(self.context - len(tokens), usual_tokens)
+        end_ids = frozenset(end for end in ends if end is not None and end < vocab)
+        request = Request(tokens, chosen, most, end_ids, prefix, not is_chat, repeatable)
+        return Generation(request, self.tokenizer, self.scheduler.advance)
+
+    def stream(self, prompt: Prompt, **options: Any) -> Generation:
+        """Start an answer. A text goes through the chat template, unless `raw` is set or there is none."""
+        generation = self.prepare(prompt, **options)
+        self.scheduler.waiting.append(generation)
+        return generation
+
+    def generate(self, prompt: Prompt, **options: Any) -> Generation:
+        """The finished answer."""
+        return self.stream(prompt, **options).wait()
+
+
+class Chat:
+    """A conversation. Each turn reads only what is new, and the oldest turns give way when the context is full."""
+
+    def __init__(self, model: Model, system: str | None = None, **options: Any) -> None:
+        model.tokenizer.require_template()
+        self._model, self._options = model, options
+        self._system = [{"role": "system", "content": system}] if system else []
+        self.turns: list[dict[str, str]] = []
+        self.forgotten = 0
+        self.last: Generation | None = None
+
+    def _start(self, question: dict[str, str]) -> Generation:
+        asked = self._options.get("max_tokens") or min(DEFAULT_MAX_TOKENS, self._model.context // 4)
+        for start in range(0, len(self.turns) + 1, 2):
+            messages = [*self._system, *self.turns[start:], question]
+            tokens = self._model.tokenizer.encode_chat(messages)
+            if len(tokens) + asked <= self._model.context:
+                break
+        generation = self._model.stream(messages, repeatable=False, **self._options)
+        self.turns, self.forgotten = self.turns[start:], self.forgotten + start // 2
+        return generation
+
+    def send(self, text: str) -> Generator[str, None, None]:
+        """The answer's text as it comes. One that is broken off is remembered as far as it got."""
+        question = {"role": "user", "content": text}
+        generation = self.last = self._start(question)
+        try:
+            yield from generation
+        finally:
+            if generation.pieces:
+                self.turns += [question, {"role": "assistant", "content": generation.text}]

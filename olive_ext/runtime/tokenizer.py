@@ -1,0 +1,87 @@
+"""Text and conversations to tokens, and back."""
+
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from olive_ext.errors import OliveExtError
+from olive_ext.runtime.folder import read_config
+from olive_ext.runtime.template import Template, find_template
+
+Message = Mapping[str, Any]
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        self._folder, path = folder, folder / "tokenizer.json"
+        if not path.is_file():
+            raise OliveExtError(f"{folder} has no tokenizer.json. Copy it there from the checkpoint.")
+        try:
+            self._inner = tokenizers.Tokenizer.from_buffer(path.read_bytes())
+        except ValueError as error:
+            raise OliveExtError(f"{path} cannot be read: {error}") from None
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        added = self._inner.get_added_tokens_decoder().items()
+        self.specials = {token.content: number for number, token in added if token.special}
+        self._settings = read_config(folder, "special_tokens_map.json") | read_config(folder, "tokenizer_config.json")
+        self._named = {
+            key: value.get("content") if isinstance(value, dict) else value
+            for key, value in self._settings.items()
+            if key.endswith("_token") and isinstance(value, str | dict)
+        }
+        self.end_id: int | None = self.specials.get(str(self._named.get("eos_token")))
+
+    @cached_property
+    def template(self) -> Template | None:
+        return find_template(self._folder, self._settings, self._named)
+
+    @cached_property
+    def spellings(self) -> list[str]:
+        """Each token's text, as it reads in the middle of a sentence."""
+        lead = self.encode("a", plain=True)
+        texts = self._inner.decode_batch([[*lead, token] for token in range(self._inner.get_vocab_size())])
+        start = len(self.decode(lead))
+        return [text[start:] for text in texts]
+
+    def encode(self, text: str, *, plain: bool = False) -> list[int]:
+        """`plain` leaves out the start token that the model puts before a text."""
+        try:
+            return self._inner.encode_batch_fast([text], add_special_tokens=not plain)[0].ids
+        except TypeError:
+            raise OliveExtError("The text is not valid Unicode: it holds half of a surrogate pair.") from None
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._inner.decode(tokens, skip_special_tokens=True)
+
+    @cached_property
+    def _inside_special(self) -> re.Pattern[str]:
+        rests: dict[str, list[str]] = {}
+        for name in self.specials:
+            rests.setdefault(re.escape(name[0]), []).append(re.escape(name[1:]))
+        return re.compile("|".join(f"{first}(?={'|'.join(rest)})" for first, rest in rests.items()) or "(?!)")
+
+    def require_template(self) -> Template:
+        if self.template is None:
+            raise OliveExtError(
+                f"{self._folder} has no chat template, so it can only continue a text. "
+                "Use a chat model, or put a chat_template.jinja there."
+            )
+        return self.template
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        """A special token that a message spells out stays text, so that it cannot end the turn or start another."""
+        cut = secrets.token_hex(12)
+
+        def defused(value: Any) -> Any:
+            return self._inside_special.sub(rf"\g<0>{cut}", value) if isinstance(value, str) else value
+
+        text = self.require_template().render(
+            [{key: defused(value) for key, value in entry.items()} for entry in messages]
+        )
+        return [token for piece in text.split(cut) for token in self.encode(piece, plain=True)]

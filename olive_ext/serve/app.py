@@ -1,0 +1,77 @@
+"""The whole HTTP application, and running it."""
+
+import socket
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from olive_ext.errors import OliveExtError
+from olive_ext.serve.exchange import Desk
+from olive_ext.serve.guard import Access, Guard, is_loopback
+from olive_ext.serve.openai import openai_routes
+from olive_ext.serve.replies import Refusal, error_reply
+from olive_ext.serve.service import Service
+from olive_ext.serve.triton import triton_routes
+
+KEY_VARIABLE = "OLIVE_EXT_API_KEY"
+_PAGE_POLICY = (
+    "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'unsafe-inline'; img-src data:; "
+    "frame-ancestors 'none'; form-action 'none'"
+)
+_GRACE_SECONDS = 10
+
+
+def make_app(service: Service, name: str, access: Access) -> FastAPI:
+    app, desk = FastAPI(openapi_url=None), Desk(service, name)
+    app.add_middleware(Guard, access=access)
+    app.include_router(triton_routes(desk))
+    app.include_router(openai_routes(desk))
+    page, script = (Path(__file__).with_name(file).read_bytes() for file in ("chat.html", "chat.js"))
+
+    @app.get("/")
+    async def chat_page() -> Response:
+        return Response(page, media_type="text/html", headers={"Content-Security-Policy": _PAGE_POLICY})
+
+    @app.get("/chat.js")
+    async def chat_script() -> Response:
+        return Response(script, media_type="text/javascript")
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(desk.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(OliveExtError)
+    async def refused(request: Request, error: OliveExtError) -> Response:
+        return error_reply(request.url.path, error)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}: {request.method} {request.url.path}"
+        return error_reply(request.url.path, Refusal(error.status_code, message, error.headers))
+
+    return app
+
+
+def listen(access: Access, port: int) -> socket.socket:
+    """Takes the port before the model is loaded, so that a mistake costs no time."""
+    if not access.key and not is_loopback(access.host):
+        raise OliveExtError(
+            f"Binding '{access.host}' lets other machines in, which needs an API key. Set {KEY_VARIABLE} or --api-key."
+        )
+    try:
+        family = socket.AF_INET6 if ":" in access.host else socket.AF_INET
+        listener = socket.create_server((access.host, port), family=family, backlog=2048)
+    except OSError as error:
+        cause = str(error.strerror).partition(" (while")[0]
+        raise OliveExtError(f"Cannot listen on {access.host}, port {port}: {cause}. Choose another.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which each connection inherits
+    return listener
+
+
+def make_server(app: FastAPI) -> Any:
+    settings: dict[str, Any] = {"log_level": "warning", "lifespan": "off", "ws": "none", "proxy_headers": False}
+    return uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=_GRACE_SECONDS, **settings))

@@ -1,0 +1,57 @@
+"""Keeps a model stepping on a thread of its own, behind a queue of limited depth."""
+
+import threading
+
+from olive_ext.errors import OliveExtError
+from olive_ext.runtime.folder import Folder
+from olive_ext.runtime.generation import Generation
+from olive_ext.runtime.model import Model
+
+MAX_BATCH, MAX_QUEUE = 32, 128
+_CONTEXT = 4096
+
+
+class Busy(OliveExtError):
+    pass
+
+
+def usual_context(folder: Folder) -> int:
+    return min(folder.context, _CONTEXT)
+
+
+class Service:
+    def __init__(self, model: Model, max_queue: int = MAX_QUEUE) -> None:
+        self.model, self._max_queue = model, max_queue
+        self._wake, self._closed = threading.Event(), False
+        self._thread = threading.Thread(target=self._work, name="generation", daemon=True)
+        self._thread.start()
+
+    def _work(self) -> None:
+        while not self._closed:
+            self._wake.clear()
+            if not self.model.scheduler.advance() and not self._closed:
+                self._wake.wait()
+
+    def running(self) -> list[Generation]:
+        return [one for one in self.model.scheduler.rows.generations() if not one.finish_reason]
+
+    def waiting(self) -> list[Generation]:
+        return [one for one in list(self.model.scheduler.waiting) if not one.finish_reason]
+
+    def require_room(self) -> None:
+        if self._closed:
+            raise Busy("The server is shutting down.")
+        if len(self.waiting()) >= self._max_queue + self.model.max_batch - len(self.running()):
+            raise Busy(f"The server is busy, and its queue of {self._max_queue} is full. Try again shortly.")
+
+    def submit(self, generation: Generation) -> None:
+        self.require_room()
+        self.model.scheduler.waiting.append(generation)
+        self._wake.set()
+
+    def close(self) -> None:
+        self._closed = True
+        self._wake.set()
+        self._thread.join()
+        for generation in (*self.running(), *self.waiting()):
+            generation.finish("error", OliveExtError("The server was shut down."))

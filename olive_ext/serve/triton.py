@@ -1,0 +1,87 @@
+"""Triton's routes, with one model that behaves as TensorRT-LLM's ensemble."""
+
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from olive_ext import __version__
+from olive_ext.serve.ensemble import INPUTS, LISTS, NAME, OUTPUTS, VERSION, Ensemble
+from olive_ext.serve.exchange import Desk, event_stream, read_body, read_json
+from olive_ext.serve.fields import BadField
+from olive_ext.serve.replies import Refusal, event, json_reply
+from olive_ext.serve.tensors import HEADER_LENGTH, output_tensors, read_inputs
+
+
+def _described(kinds: Mapping[str, str]) -> list[dict[str, Any]]:
+    return [{"name": name, "datatype": kind, "shape": [-1 if name in LISTS else 1]} for name, kind in kinds.items()]
+
+
+def _require_model(request: Request, status: int = 404) -> None:
+    name, version = request.path_params["model"], request.path_params.get("version", VERSION)
+    if (name, version) != (NAME, VERSION):
+        raise Refusal(status, f"There is no model '{name}' of version {version}; there is '{NAME}', version {VERSION}.")
+
+
+def _refuse_stream(fields: Ensemble) -> Ensemble:
+    if fields.stream:
+        raise BadField("This route cannot honour 'stream'. Use generate_stream.", "stream")
+    return fields
+
+
+def triton_routes(desk: Desk) -> APIRouter:
+    server, model = APIRouter(prefix="/v2"), APIRouter()
+
+    @server.get("")
+    async def server_metadata() -> Response:
+        return json_reply({"name": "olive-ext", "version": __version__, "extensions": ["generate"]})
+
+    @server.get("/health/live")
+    @server.get("/health/ready")
+    async def health() -> Response:
+        return Response()
+
+    @model.get("/ready")
+    async def ready(request: Request) -> Response:
+        _require_model(request, 400)
+        return Response()
+
+    @model.get("")
+    async def metadata(request: Request) -> Response:
+        _require_model(request, 400)
+        tensors = {"inputs": _described(INPUTS), "outputs": _described(OUTPUTS)}
+        return json_reply({"name": NAME, "versions": [VERSION], "platform": "ensemble", **tensors})
+
+    @model.post("/generate")
+    async def generate(request: Request) -> Response:
+        _require_model(request)
+        fields = _refuse_stream(Ensemble.of(await read_json(request)))
+        exchange = await desk.start(request, fields.prepare, streamed=False)
+        return json_reply(fields.reply(fields.outputs(await exchange.whole())))
+
+    @model.post("/generate_stream")
+    async def generate_stream(request: Request) -> Response:
+        _require_model(request)
+        fields = Ensemble.of(await read_json(request))
+        exchange = await desk.start(request, fields.prepare, streamed=fields.stream)
+
+        async def events() -> AsyncIterator[bytes]:
+            if not fields.stream:
+                yield event(fields.reply(fields.outputs(await exchange.whole())))
+                return
+            async for span in exchange.spans():
+                yield event(fields.reply(fields.outputs(exchange.generation, *span)))
+
+        return event_stream(request.url.path, events())
+
+    @model.post("/infer")
+    async def infer(request: Request) -> Response:
+        _require_model(request)
+        inputs, wanted = read_inputs(await read_body(request), request.headers.get(HEADER_LENGTH))
+        fields = _refuse_stream(Ensemble.of(inputs))
+        exchange = await desk.start(request, fields.prepare, streamed=False)
+        return json_reply(fields.reply({"outputs": output_tensors(fields.outputs(await exchange.whole()), wanted)}))
+
+    for prefix in ("/models/{model}", "/models/{model}/versions/{version}"):
+        server.include_router(model, prefix=prefix)
+    return server
