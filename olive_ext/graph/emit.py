@@ -141,6 +141,11 @@ def operator_of(node: ir.Node | None) -> str:
     return "" if node is None else f"{node.domain}::{node.op_type}" if node.domain else node.op_type
 
 
+def sole_maker(value: ir.Value | None) -> ir.Node | None:
+    """The node that makes a value which is used just once."""
+    return value.producer() if value is not None and len(value.uses()) == 1 and not value.is_graph_output() else None
+
+
 def recipe_of(value: ir.Value | None) -> Recipe | None:
     tensor = value.const_value if value is not None else None
     return tensor.recipe if isinstance(tensor, Weight) else None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from olive_ext.graph.emit import MICROSOFT, Emitter, operator_of, recipe_of
+from olive_ext.graph.emit import MICROSOFT, Emitter, operator_of, recipe_of, sole_maker
 from olive_ext.graph.sites import Site
 from olive_ext.quant.blockwise import Blockwise, Stacked
 from olive_ext.quant.prequantized import Repacked
@@ -37,20 +37,16 @@ class Trio:
             self.attention.replace_input_with(index, value)
 
 
-def _sole_maker(value: ir.Value | None) -> ir.Node | None:
-    return value.producer() if value is not None and len(value.uses()) == 1 and not value.is_graph_output() else None
-
-
 def find_trios(model: ir.Model, sites: Iterable[Site]) -> Iterator[Trio]:
     by_node = {site.node: site for site in sites if site.node.op_type == "MatMul"}
     for attention in list(model.graph):
         if operator_of(attention) != f"{MICROSOFT}::GroupQueryAttention":
             continue
         found, biases = [], []
-        for maker in map(_sole_maker, attention.inputs[:3]):
+        for maker in map(sole_maker, attention.inputs[:3]):
             if maker is not None and maker.op_type == "Add" and (bias := recipe_of(maker.inputs[1])):
                 biases.append(bias)
-                maker = _sole_maker(maker.inputs[0])
+                maker = sole_maker(maker.inputs[0])
             found += [by_node[maker]] if maker in by_node else []
         flat = len(biases) in (0, 3) and all(len(bias.shape) == 1 for bias in biases)
         if len(found) == 3 and flat and len({site.node.inputs[0] for site in found}) == 1:

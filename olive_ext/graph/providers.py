@@ -86,7 +86,7 @@ class Provider:
     """Whether a quantized row must be whole blocks, with zero points that fill whole bytes."""
     accuracy_level: int = 0
     packs_projections: bool = False
-    """Whether an attention's three quantized projections become one product."""
+    """Whether an attention's three quantized projections become one product, and weights absorb input scales."""
     relative_bias: bool = False
     """Whether it has T5's RelativePositionBias."""
 

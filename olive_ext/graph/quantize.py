@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
 
+from olive_ext.graph.absorbing import absorb_scales
 from olive_ext.graph.emit import MICROSOFT, Emitter, prune, replace
 from olive_ext.graph.packing import find_trios
 from olive_ext.graph.sites import Site
@@ -90,8 +91,10 @@ def keep_subgraphs_in_floats(model: ir.Model) -> None:
 
 def quantize(model: ir.Model, codings: Mapping[Site, Blockwise], accuracy_level: int, *, pack: bool) -> None:
     quantizer, single = _Quantizer(model, accuracy_level), dict(codings)
+    if pack:
+        absorb_scales(quantizer.e, single)
     for trio in find_trios(model, codings) if pack else ():
-        if stacked := trio.stacked(codings):
+        if stacked := trio.stacked(single):
             query = trio.sites[0]
             query.node.name = quantizer.e.fresh((query.node.name or "").replace("q_proj", "qkv_proj"))
             site = Site(query.node, query.name.replace("q_proj", "qkv_proj"), stacked.source, query.dtype)

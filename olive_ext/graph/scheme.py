@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 
 import onnx_ir as ir
 
+from olive_ext.graph.absorbing import readers_of_norm
 from olive_ext.graph.genai import recorded_decoder
-from olive_ext.graph.packing import find_trios
 from olive_ext.graph.providers import Provider
 from olive_ext.graph.sites import Site, find_heads
 from olive_ext.quant.balance import Balance
@@ -88,8 +88,10 @@ class Scheme:
             return self._coding(site, self.embedding_bits if site.matrix.size == largest else 8)
 
         chosen = {site: heads.get(site) or choose(site) for site in sites}
-        for trio in find_trios(model, sites) if self.provider.packs_projections else ():
-            if all(isinstance(chosen[site], Rounded) for site in trio.sites):  # one product has one input
-                balance = chosen[trio.sites[2]].input_scale
-                chosen |= {site: replace(chosen[site], input_scale=balance) for site in trio.sites}
+        by_node = {site.node: site for site in sites}
+        for site in sites if self.provider.packs_projections else ():
+            # Products that share one balance can be packed, and their norm can take it over.
+            readers = readers_of_norm(site, by_node) if chosen[site].input_scale else []
+            if all(isinstance(chosen[reader], Rounded) for reader in readers):
+                chosen |= {one: replace(chosen[one], input_scale=chosen[site].input_scale) for one in readers}
         return chosen

@@ -136,6 +136,23 @@ class Finished(Blockwise):
 
 
 @dataclass(frozen=True)
+class Rescaled(Blockwise):
+    """Another coding's codes, whose input scale the graph applies elsewhere, or whose rows take over a later one's."""
+
+    coding: Blockwise
+    row_scale: Recipe | None = None
+
+    def working_bytes(self, rows: int) -> int:
+        return self.coding.working_bytes(rows)
+
+    def compute(self, rows: range) -> tuple[np.ndarray, ...]:
+        codes, scales, zeros = self.coding.compute(rows)
+        if self.row_scale:
+            scales = scales * self.row_scale.array()[rows.start : rows.stop, None]
+        return codes, scales, zeros
+
+
+@dataclass(frozen=True)
 class Stacked(Blockwise):
     """Codings on one grid, one below the other."""
 

@@ -33,6 +33,7 @@ class Folder:
     context: int
     vocab: int
     width: int
+    heads: int
     head_size: int
     end_ids: tuple[int, ...]
     rope_limit: int | None
@@ -115,7 +116,7 @@ def _read(path: Path) -> Folder:
     ends = [source.get("eos_token_id") for source in (section, read_config(path, "generation_config.json"), config)]
     flat = (one for value in ends for one in (value if isinstance(value, list) else [value]) if isinstance(one, int))
     context = setting(sizes, "context_length", "max_position_embeddings", "n_positions", default=2048)
-    facts = context, int(sizes["vocab_size"]), width_of(sizes), head_size, tuple(dict.fromkeys(flat))
+    facts = context, int(sizes["vocab_size"]), width_of(sizes), heads_of(sizes), head_size, tuple(dict.fromkeys(flat))
     return Folder(path, stages, built_for, *facts, *_rope_limit(config))
 
 

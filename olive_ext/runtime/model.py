@@ -16,7 +16,7 @@ from olive_ext.runtime.loading import load
 from olive_ext.runtime.options import make_options
 from olive_ext.runtime.rows import Rows
 from olive_ext.runtime.scheduler import Scheduler
-from olive_ext.runtime.steadiness import least_batch
+from olive_ext.runtime.steadiness import Padding, steady_padding
 from olive_ext.runtime.tokenizer import Message, Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Message]
@@ -79,18 +79,23 @@ class Model:
         self.context = min(self.context, loaded.budget)
         self._short_of_memory = self.context < (context or folder.context)
 
-        batches = loaded.backend.resumes and (folder.rope_limit or self.context) >= self.context
-        slots = max(min(max_batch, loaded.budget // 16), 1) if batches else 1
-        least: int | None = 1
-        if slots > 1:
-            least = least_batch(loaded.backend, slots)
-            if least == slots and slots * self.context > loaded.budget:  # every step is full, so all must fit
-                slots = max(loaded.budget // self.context, 1)
-                least = least_batch(loaded.backend, slots)
-        self.max_batch = slots if least and least * self.context <= loaded.budget else 1
-        grows = loaded.backend.resumes and least is not None
-        rows = Rows(loaded.backend, self.max_batch, min(least or 1, self.max_batch), loaded.budget, grows)
+        self.max_batch, rows = self._arrange(max_batch, loaded.budget)
         self.scheduler = Scheduler(loaded.backend, folder, rows)
+
+    def _arrange(self, max_batch: int, budget: int) -> tuple[int, Rows]:
+        """As many slots as give each request the answer that it would get alone, and fit the memory."""
+        backend, on_cpu = self._backend, any(device.kind == "cpu" for device in self.devices)
+        # With more threads than heads in all, the CPU's attention splits long sequences, and adds up in another order.
+        least = -(-self.threads // self.folder.heads) if on_cpu else 1
+        independent = backend.resumes and (self.folder.rope_limit or self.context) >= self.context
+        for slots in dict.fromkeys((max_batch, min(max_batch, budget // self.context))) if independent else ():
+            if 1 < slots <= budget // 16:
+                padding = steady_padding(backend, slots, least)
+                if padding is None:  # even the cache's size may matter, so each request gets a new one
+                    return 1, Rows(backend, 1, Padding(), budget, grows=False)
+                if padding(1) * self.context <= budget:
+                    return slots, Rows(backend, slots, padding, budget, grows=True)
+        return 1, Rows(backend, 1, Padding(), budget, grows=backend.resumes)
 
     @property
     def place(self) -> str:

@@ -6,6 +6,7 @@ from itertools import count
 from olive_ext.runtime.backend import Backend
 from olive_ext.runtime.generation import Generation
 from olive_ext.runtime.needs import CHUNK
+from olive_ext.runtime.steadiness import Padding
 
 _LEAST_LENGTH = 256
 _SPARE_ROWS = 4
@@ -32,9 +33,9 @@ class Row:
 
 
 class Rows(list[Row]):
-    def __init__(self, backend: Backend, slots: int, least: int, budget: int, grows: bool) -> None:
+    def __init__(self, backend: Backend, slots: int, padding: Padding, budget: int, *, grows: bool) -> None:
         """`budget` bounds rows times length. Unless it `grows`, the cache is made anew for each request."""
-        self._backend, self._slots, self.least, self.budget, self.grows = backend, slots, least, budget, grows
+        self._backend, self._slots, self._padded, self.budget, self.grows = backend, slots, padding, budget, grows
         self.length = 0
         self._clock = count(1)
 
@@ -42,14 +43,14 @@ class Rows(list[Row]):
         return [row.generation for row in self if row.generation]
 
     def _height(self, *more: int) -> int:
-        return max([self.least, *(index + 1 for index, row in enumerate(self) if row.generation), *more])
+        return self._padded(max([1, *(index + 1 for index, row in enumerate(self) if row.generation), *more]))
 
     def admit(self, generation: Generation, *, reuse: bool) -> bool:
         """Give it a row, if one is free and the budget would hold everyone at their longest."""
         longest = max(one.room for one in (generation, *self.generations()))
         free = [index for index, row in enumerate(self) if not row.generation] or [len(self)]
-        free = [index for index in free if index < self._slots and self._height(index + 1) * longest <= self.budget]
-        if not free:
+        free = [index for index in free if self._height(index + 1) * longest <= self.budget]
+        if not free or len(self.generations()) == self._slots:
             return False
         shared = {index: self[index].shared_with(generation) if reuse else 0 for index in free if index < len(self)}
         index = max(shared, key=lambda index: (shared[index], -self[index].used), default=len(self))
@@ -73,7 +74,7 @@ class Rows(list[Row]):
         needed, length = max(len(one.sequence) for one in everyone) + 1, self.length
         if needed > length or not self.grows:
             length = min(max(needed * 3 // 2, _LEAST_LENGTH), longest) if self.grows else longest
-        roomy = max(len(self), min(max(1 << (height - 1).bit_length(), _SPARE_ROWS), self._slots))
+        roomy = max(len(self), height, self._padded(min(max(1 << (height - 1).bit_length(), _SPARE_ROWS), self._slots)))
         height, length = (roomy, length) if roomy * length <= self.budget else (height, min(length, longest))
         self[:] = [*self, *(Row() for _ in range(height))][:height]
         for row in self:
@@ -87,9 +88,9 @@ class Rows(list[Row]):
         """Bring these rows to the front, where that is cheap. Returns the size of a batch that includes them."""
         chosen = {id(row) for row in wanted}
         places = [index for index, row in enumerate(self) if id(row) in chosen]
-        size = max(len(wanted), self.least)
+        size = self._padded(len(wanted))
         if not self._backend.swaps:
-            return max(size, places[-1] + 1)
+            return self._padded(places[-1] + 1)
         holes = (index for index in range(size) if index not in places)
         for place, hole in zip((index for index in places if index >= size), holes, strict=False):
             self._backend.swap((place, hole), (len(self[place].tokens), len(self[hole].tokens)))

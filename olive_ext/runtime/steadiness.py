@@ -1,34 +1,47 @@
 """Finds the batch sizes at which a sequence's logits do not depend on its neighbours, to the last bit.
 
-A runtime picks its kernels by the batch's size and by the processor. Their results differ in the last digits, which
-int8 activations enlarge, and sooner or later another token wins. So it is tried out when the model is loaded.
+A runtime picks its kernels by the processor and the batch's size: one row alone, or the last of an odd number, may
+get another. Their results differ in the last digits, which int8 activations enlarge, and sooner or later another
+token wins. So it is tried out when the model is loaded, and batches are padded to the sizes that agree.
 """
+
+from dataclasses import dataclass
 
 import numpy as np
 
 from olive_ext.runtime.backend import Backend
 
-_PROMPT = np.arange(3, 10)[None]
-_SMALL_SIZES = (1, 2, 3, 4, 5)
-_SHORT, _LONG = 16, 150
+_TOKENS = (3, 4, 5)
+_SHORT, _LONG = 4, 150
 
 
-def _logits(backend: Backend, size: int, row: int, others: int) -> bytes:
-    backend.run(row, _PROMPT, np.array([_PROMPT.size]), None)
-    lengths = np.full(size, others)
-    lengths[row] = _PROMPT.size + 1
-    return backend.run(0, np.full((size, 1), _PROMPT.size), lengths, None)[row].tobytes()
+@dataclass(frozen=True)
+class Padding:
+    multiple: int = 1
+    least: int = 1
+
+    def __call__(self, size: int) -> int:
+        return -(-max(size, self.least) // self.multiple) * self.multiple
 
 
-def least_batch(backend: Backend, slots: int) -> int | None:
-    """The size from which on all batches agree; None if not even batches of one size do."""
-    backend.resize(slots, _SHORT, ())
-    full = _logits(backend, slots, 0, 1)
-    steady = _logits(backend, slots, slots - 1, _SHORT) == full
-    differing = [size for size in _SMALL_SIZES if size < slots and _logits(backend, size, size - 1, 1) != full]
-    least = slots if set(differing) - {1} else len(differing) + 1
-    pair = min(max(least, 2), slots)
-    backend.resize(pair, _LONG, ())
-    steady = steady and _logits(backend, pair, 0, _LONG) == full
+def _results(backend: Backend, size: int, others: int = 0) -> set[bytes]:
+    """The distinct logits of rows that all hold the same tokens; with `others`, of the first beside longer ones."""
+    for length, token in enumerate(_TOKENS, 1):
+        lengths = np.array([length, *[length + others] * (size - 1)])
+        logits = backend.run(0, np.full((size, 1), token), lengths, None)
+    return {row.tobytes() for row in logits[: 1 if others else size]}
+
+
+def steady_padding(backend: Backend, slots: int, least: int) -> Padding | None:
+    """None if not even batches of one size agree."""
+    backend.resize(Padding(4, least)(slots) + slots, _SHORT, ())
+    found = None
+    for padding in (Padding(multiple, least) for multiple in (1, 2, 4, slots)):
+        sizes = sorted({padding(min(count * padding.multiple, slots)) for count in (1, 2, 3, 5, slots)})
+        expected = _results(backend, sizes[0])
+        if len(expected) == 1 and all(_results(backend, size) == expected for size in sizes[1:]):
+            backend.resize(padding(2), _LONG, ())
+            found = padding if _results(backend, padding(2), _LONG - _SHORT) == expected else None
+            break
     backend.resize(1, 1, ())
-    return least if steady else None
+    return found

@@ -92,6 +92,21 @@ class Affine(Derived):
         return arrays.to_float32(self.source.read(rows, columns)) * np.float32(self.scale) + np.float32(self.shift)
 
 
+@dataclass(frozen=True)
+class Product(Derived):
+    """Two float32 tensors of one shape, multiplied element by element."""
+
+    source: Recipe
+    factors: Recipe
+
+    @property
+    def inputs(self) -> tuple[Recipe, ...]:
+        return self.source, self.factors
+
+    def read(self, rows: range, columns: range) -> np.ndarray:
+        return self.source.read(rows, columns) * self.factors.read(rows, columns)
+
+
 def uncast(recipe: Recipe) -> Recipe:
     """The recipe before any cast, for a reader that takes every float type and wants no rounding on the way."""
     if isinstance(recipe, Cast):
