@@ -1,11 +1,19 @@
 """Reading the JSON that users and model authors write, with errors that name the place."""
 
 import json
-from typing import Any
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
 
-from pydantic import ValidationError
+from pydantic import BeforeValidator, PositiveInt, ValidationError
 
 from olive_ext.errors import OliveExtError
+from olive_ext.units import MIB, format_size, parse_size
+
+MAX_SETTINGS_BYTES = 4 * MIB
+_PATH_KEYS = ("_path", "_dir", "folder", "model", "models", "workflow", "workflows", "adapter", "calibration_data")
+Size = Annotated[PositiveInt, BeforeValidator(parse_size)]
 
 
 def explain_impostor(head: bytes, name: str) -> None:
@@ -34,6 +42,42 @@ def parse_json(data: bytes, name: str, **options: Any) -> dict[str, Any]:
         raise OliveExtError(f"{name} is nested too deeply to be read.") from None
     if not isinstance(document, dict):
         raise OliveExtError(f"{name} must hold a JSON object, in braces.")
+    return document
+
+
+def read_settings(path: Path, is_lenient: Callable[[dict[str, Any]], bool] = lambda _: False) -> dict[str, Any]:
+    """A file that a user wrote. A repeated key and a path with an escape in it are refused."""
+    if path.stat().st_size > MAX_SETTINGS_BYTES:
+        raise OliveExtError(f"{path} is larger than {format_size(MAX_SETTINGS_BYTES)}, the limit for such a file.")
+
+    doubts: list[str] = []
+
+    def checked(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in result:
+                doubts.append(f"{path} has '{key}' twice in one object. Rename or remove one.")
+            texts = (text for text in (value if isinstance(value, list) else [value]) if isinstance(text, str))
+            if key.endswith(_PATH_KEYS) and any(re.search(r"[\b\f\n\r\t]", text) for text in texts):
+                doubts.append(
+                    f"In {path}, a backslash in '{key}' was read as an escape: {value!r}. Write / or \\\\ instead."
+                )
+            result[key] = value
+        return result
+
+    if path.suffix.lower() not in (".yaml", ".yml"):
+        parsed = parse_json(path.read_bytes(), str(path), object_pairs_hook=checked)
+        if doubts and not is_lenient(parsed):
+            raise OliveExtError(doubts[0])
+        return parsed
+    import yaml
+
+    try:
+        document = yaml.safe_load(path.read_bytes())
+    except (yaml.YAMLError, RecursionError) as error:
+        raise OliveExtError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(document, dict):
+        raise OliveExtError(f"{path} must hold a mapping.")
     return document
 
 

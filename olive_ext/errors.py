@@ -1,11 +1,33 @@
 """The error that users see as a message instead of a traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable
+
+DEBUG = "OLIVE_EXT_DEBUG"
 
 
 class OliveExtError(ValueError):
     """Names a cause and a remedy. It is a ValueError because Olive's engine swallows most other kinds."""
+
+
+class Unscorable(OliveExtError):
+    """The model may be sound, but is not of a kind whose quality can be measured."""
+
+
+def explain(error: BaseException) -> str:
+    if isinstance(error, OliveExtError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "The machine ran out of memory. Close other programs, or set a lower max_memory."
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return (
+            f"The disk is full, or cannot hold a file this large ({error.strerror}). Any earlier output is unchanged. "
+            "Free some space, or use another volume with -o."
+        )
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}{f': {error.filename}' if error.filename else ''}. Check the path and its permissions."
+    return f"Unexpected {type(error).__name__}: {error}. Set {DEBUG}=1 for the traceback, and report it."
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

@@ -3,8 +3,11 @@
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
-from olive_ext.documents import parse_json
+import xxhash
+
+from olive_ext.documents import dump_json, parse_json
 from olive_ext.errors import OliveExtError
+from olive_ext.stamps import content_digest
 
 MANIFEST = "olive_ext.json"
 FORMAT = 1
@@ -39,3 +42,19 @@ def read_manifest(path: Path) -> dict[str, Any]:
 def model_files(folder: Path) -> dict[str, dict[str, Any]]:
     """Each file's size and digest; nothing for a folder that another tool wrote."""
     return {name: entry for name, entry in read_manifest(folder / MANIFEST)["files"].items() if "size" in entry}
+
+
+def damage_in(folder: Path) -> str | None:
+    """The first file that is not as it was built. Reads every byte."""
+    for name, entry in model_files(folder).items():
+        if not (folder / name).is_file():
+            return f"{folder / name} is gone"
+        if (folder / name).stat().st_size != entry["size"] or content_digest(folder / name) != entry["xxh3_128"]:
+            return f"{folder / name} has changed"
+    return None
+
+
+def content_of(folder: Path) -> str | None:
+    """One digest for all of a built model's files."""
+    files = model_files(folder) if folder.is_dir() else {}
+    return xxhash.xxh3_64_hexdigest(dump_json(sorted(files.items()))) if files else None

@@ -1,12 +1,17 @@
 """Telling whether a file has changed without reading it."""
 
 import ctypes
+import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
 from olive_ext.units import MIB
+
+_WRITTEN_BY_RUNS = ("__pycache__", "footprints")
 
 
 def stamp(path: Path) -> str:
@@ -40,3 +45,18 @@ def content_digest(path: Path) -> str:
         while count := file.readinto(buffer):
             digest.update(buffer[:count])
     return digest.hexdigest()
+
+
+def stamps_named_in(options: Any) -> Iterator[str]:
+    """The stamps of the scripts and data files that some options name, and of all files in the folders they name."""
+    if isinstance(options, dict | list):
+        for value in options.values() if isinstance(options, dict) else options:
+            yield from stamps_named_in(value)
+    elif isinstance(options, str) and options.strip("/\\") and len(options) < 255 and "\0" not in options:
+        path = Path(options)
+        if path.is_file():
+            yield stamp(path)
+        for folder, inner, names in os.walk(path):
+            inner[:] = sorted(name for name in inner if not name.startswith(".") and name not in _WRITTEN_BY_RUNS)
+            files = (Path(folder, name) for name in sorted(names) if not name.endswith(".lock"))
+            yield from (stamp(file) for file in files if file.is_file())

@@ -5,8 +5,8 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 
-from olive_ext.cli.running import fast_imports
 from olive_ext.cli.tables import print_json, print_table
+from olive_ext.imports import fast_imports
 from olive_ext.privacy import silence_libraries
 
 _ROWS = {

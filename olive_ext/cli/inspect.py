@@ -4,10 +4,10 @@ import sys
 from contextlib import redirect_stdout
 from typing import Any
 
-from olive_ext.cli.running import fast_imports
 from olive_ext.cli.tables import print_json, print_table
 from olive_ext.console import say
 from olive_ext.errors import some
+from olive_ext.imports import fast_imports
 from olive_ext.privacy import silence_libraries
 from olive_ext.units import format_size
 

@@ -4,9 +4,9 @@ import sys
 from contextlib import redirect_stdout
 from typing import Any
 
-from olive_ext.cli.running import open_workflow
 from olive_ext.cli.tables import print_json, print_table
 from olive_ext.console import say
+from olive_ext.host.start import open_workflow
 from olive_ext.units import format_size
 
 

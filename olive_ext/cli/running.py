@@ -1,55 +1,13 @@
 """Runs a workflow in this process, for `olive run` and for the worker of `olive-ext run`."""
 
-import gc
 import os
 import signal
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from olive_ext.cli.failures import exit_code_of
-from olive_ext.privacy import silence_libraries
-from olive_ext.workflow.file import find_workflow, read_workflow
-
-
-@contextmanager
-def fast_imports() -> Iterator[None]:
-    """Importing makes many objects and no garbage, and collecting meanwhile would take a third of its time."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.set_threshold(50_000)
-        gc.enable()
-
-
-def open_workflow(name: str, **overrides: Any) -> Any:
-    silence_libraries()
-    path = find_workflow(name)
-    document = read_workflow(path)
-    with fast_imports():
-        from olive_ext.workflow.config import Overrides, load_workflow
-
-    return load_workflow(document, path.stem, Overrides(**overrides))
-
-
-def _run(name: str, overrides: dict[str, Any]) -> None:
-    started = time.time()
-    workflow = open_workflow(name, **overrides)
-    from olive_ext.workflow.run import run_streaming
-
-    if not workflow.needs_engine:
-        return run_streaming(workflow, started)
-    from olive_ext.host.hook import install
-
-    install()
-    with fast_imports():
-        from olive_ext.host.engine import run_with_engine
-
-    run_with_engine(workflow, started=started)
+from olive_ext.host.start import open_workflow, run_workflow
 
 
 def run_and_exit(name: str, overrides: dict[str, Any], *, debug: bool) -> NoReturn:
@@ -62,7 +20,8 @@ def run_and_exit(name: str, overrides: dict[str, Any], *, debug: bool) -> NoRetu
 
     for stop in stops:
         signal.signal(stop, interrupt)
-    code = exit_code_of(lambda: _run(name, overrides), debug=debug)
+    started = time.time()
+    code = exit_code_of(lambda: run_workflow(open_workflow(name, **overrides), started), debug=debug)
     if "olive" in sys.modules:
         sys.exit(code)
     sys.stdout.flush()

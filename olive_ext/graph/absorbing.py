@@ -1,6 +1,5 @@
 """Moves a product's input scale into the weights before it, so that no Mul is left to run."""
 
-
 import onnx_ir as ir
 
 from olive_ext.graph.emit import Emitter, recipe_of, sole_maker

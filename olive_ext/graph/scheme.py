@@ -37,6 +37,7 @@ class Scheme:
     accuracy_level: int
     longer_blocks: tuple[tuple[str, int], ...] = ()
     """Patterns of node names, each with the longest block that those nodes may have."""
+    eight_bit_nodes: tuple[str, ...] = ()
 
     def grid(self, site: Site, bits: int, block: int) -> Grid:
         blocks = math.ceil(site.matrix.width / block)
@@ -77,6 +78,8 @@ class Scheme:
 
         def choose(site: Site) -> Blockwise:
             if not site.is_embedding:
+                if any(fnmatchcase(site.node.name or "", pattern) for pattern in self.eight_bit_nodes):
+                    return self._coding(site, 8)
                 sensitive = (site.node.name or "").startswith(last_mlp)
                 return self._coding(site, max(self.bits, self.last_mlp_bits) if sensitive else self.bits)
             for head, coding in heads.items():

@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -29,16 +30,22 @@ from pydantic import ValidationError
 
 from olive_ext.console import say
 from olive_ext.documents import describe_invalid
-from olive_ext.errors import OliveExtError, nearest
+from olive_ext.errors import OliveExtError, explain, nearest
+from olive_ext.footprints import EXTRA, Node
+from olive_ext.hardware.usage import Usage
 from olive_ext.host import evaluator as quality
-from olive_ext.host.stock import StockRunner, deliver
-from olive_ext.preflight.report import Report
+from olive_ext.host.judging import StrictFootprint, rank_every_goal
+from olive_ext.host.stock import StockRunner
+from olive_ext.preflight.report import Report, preflight
+from olive_ext.selection.figures import summary
 from olive_ext.workflow import footprint
 from olive_ext.workflow.build import Builder, Built
 from olive_ext.workflow.cache import Cache, digest_of
 from olive_ext.workflow.config import Overrides, Step, Workflow, load_workflow, make_step
+from olive_ext.workflow.delivery import deliver
 from olive_ext.workflow.folder import ModelFolder
-from olive_ext.workflow.run import Outcome, admit, builder_for, conclude, first_node
+from olive_ext.workflow.goals import goals_in
+from olive_ext.workflow.run import Outcome, admit, builder_for, conclude, first_node, record
 from olive_ext.workflow.source import Source
 
 _QUIET = 2
@@ -49,9 +56,10 @@ class _Engine(Engine):
         """`direct` means that nothing follows the last pass, so a streaming one can write the output itself."""
         self.workflow, self.builder, self.report, self.direct = workflow, builder, report, direct
         self.stock = StockRunner(builder, Cache(workflow.cache))
-        self.nodes: dict[str, footprint.Node] = {}
+        self.nodes: dict[str, Node] = {}
         self.delivered: Built | None = None
-        self.failures: list[Exception] = []
+        self.failures: list[str] = []
+        self.footprint = StrictFootprint()
 
     def _steps(self) -> Iterator[Step]:
         for name, entry in self.computed_passes_configs.items():
@@ -59,10 +67,10 @@ class _Engine(Engine):
             options = entry.config.model_dump() if step.transform else {}
             yield make_step(name, {"type": entry.type, **options}) if step.transform else step
 
-    def _note(self, nodes: list[footprint.Node]) -> str:
+    def _note(self, nodes: list[Node]) -> str:
         for node in nodes:
-            self.nodes[node["model_id"]] = node
-            known = {key: value for key, value in node.items() if key not in (footprint.EXTRA, "model_config_data")}
+            self.nodes.setdefault(node["model_id"], node)
+            known = {key: value for key, value in node.items() if key not in (EXTRA, "model_config_data")}
             if node["model_id"] not in self.footprint.nodes:
                 self.footprint.record(model_config=node["model_config_data"], **known)
         return str(nodes[-1]["model_id"])
@@ -85,16 +93,34 @@ class _Engine(Engine):
         return self.builder.build(source, plan, path, final=last)
 
     def _run_passes(self, model_config: Any, model_id: str, accelerator_spec: Any) -> tuple[bool, Any, list[str]]:
+        steps = list(self._steps())
+        label, ids = footprint.label_of(steps), list[str]()
         try:
             with ExitStack() as held:  # the cache's folders, until the passes and the evaluator have read them
-                return self._run_chain(model_config, model_id, accelerator_spec, held)
+                source = self._run_chain(steps, model_config, model_id, accelerator_spec, held, ids)
+                self.nodes[ids[-1]][EXTRA]["label"] = label
+                evaluator = self.evaluator_for_pass(steps[-1].name)
+                return False, evaluator and self._judge(source, ids[-1], evaluator, accelerator_spec), ids
         except Exception as error:
-            self.failures.append(error)  # a search goes on, and reports them if no candidate is left
-            raise
+            if not self.workflow.is_search:
+                raise
+            self.failures.append(explain(error))
+            say(f"The candidate {label} failed: {self.failures[-1]}")
+            if len(ids) < len(steps):
+                step, parent = steps[-1], ids[-1] if ids else model_id
+                ends = parent, digest_of(parent, [(step.type, step.options) for step in steps])
+                ids.append(self._note([footprint.pass_node(ends, step.type, step.options, Usage(), None, 0)]))
+            self.nodes[ids[-1]][EXTRA] |= {"label": label, "failure": self.failures[-1]}
+            return True, None, ids
 
-    def _run_chain(self, config: Any, model_id: str, accelerator: Any, held: ExitStack) -> tuple[bool, Any, list[str]]:
-        steps, ids = list(self._steps()), []
-        source = self.workflow.source if model_id == self.footprint.input_model_id else Source.of(config.to_json())
+    def _run_chain(
+        self, steps: list[Step], config: Any, model_id: str, accelerator: Any, held: ExitStack, ids: list[str]
+    ) -> Source:
+        """Adds to `ids` as it goes."""
+        first = model_id == self.footprint.input_model_id
+        source = self.workflow.source if first else Source.of(config.to_json())
+        if first and self.workflow.is_search and any(step.transform is None for step in steps):
+            preflight(replace(self.workflow, steps=steps), self.builder).require_fit()
         for streaming, group in groupby(steps, lambda step: step.transform is not None):
             run = list(group)
             if streaming:
@@ -116,19 +142,40 @@ class _Engine(Engine):
                 system = self.target if instance.run_on_target else self.host_for_pass(step.name)
                 source, node = self.stock.run(instance, system, source, model_id, held)
                 ids.append(model_id := self._note([node]))
-        evaluator = self.evaluator_for_pass(steps[-1].name)
-        model = ModelConfig.from_json(source.to_json())
-        return False, evaluator and self._evaluate_model(model, model_id, evaluator, accelerator), ids
+        return source
+
+    def _judge(self, source: Source, model_id: str, evaluator: Any, accelerator: Any) -> Any:
+        signal = self._evaluate_model(ModelConfig.from_json(source.to_json()), model_id, evaluator, accelerator)
+        ours = self.nodes[model_id][EXTRA]
+        ours |= getattr(signal, "_record", None) or {}
+        if "failure" in ours:
+            self.footprint.nodes[model_id].metrics = None
+            raise OliveExtError(ours["failure"])
+        if "figures" in ours:
+            say(f"Measured {ours['label']}: {summary(ours['figures'], ours['estimates'])}.")
+        return signal
 
     def resolve_goals(self, input_model_config: Any, input_model_id: str, metrics: Any, accelerator_spec: Any) -> Any:
-        """Olive drops thresholds unless some other goal needs a baseline."""
-        thresholds = {
-            joint_metric_key(metric.name, measure.name): measure.goal.value
-            for metric in metrics
-            for measure in metric.sub_types
-            if measure.goal and measure.goal.type == "threshold"
+        """Olive drops thresholds, and every goal after a measure that has none."""
+        measures = {joint_metric_key(metric.name, one.name): one for metric in metrics for one in metric.sub_types}
+        goals = [goal for goal in goals_in(self.workflow.document) if goal.metric in measures]
+        baseline = {}
+        if any(goal.is_relative for goal in goals):
+            if self.evaluator_config is None or self.evaluator_config.type == "StreamingCandidateEvaluator":
+                raise OliveExtError("This evaluator cannot measure the input model, so its goals must be thresholds.")
+            measured = self._evaluate_model(input_model_config, input_model_id, self.evaluator_config, accelerator_spec)
+            baseline = {name: found.value for name, found in measured.root.items()}
+        return {
+            goal.metric: goal.limit(
+                baseline.get(goal.metric, 0), higher_is_better=measures[goal.metric].higher_is_better
+            )
+            for goal in goals
         }
-        return thresholds | super().resolve_goals(input_model_config, input_model_id, metrics, accelerator_spec)
+
+    def finished_nodes(self) -> list[Node]:
+        for model_id, node in json.loads(self.footprint.to_json()).items():
+            self.nodes[model_id] |= {key: node[key] for key in ("metrics", "is_pareto_frontier")}
+        return list(self.nodes.values())
 
     def _load_model(self, model_id: str) -> Any:
         described = self.nodes[model_id]["model_config_data"]
@@ -159,12 +206,37 @@ def _parsed(workflow: Workflow) -> Any:
     named.update({name: quality.completed(entry, workflow) for name, entry in named.items()})
     chosen = document["evaluator"] = quality.completed(document.get("evaluator"), workflow)
     chosen = named.get(chosen) if isinstance(chosen, str) else chosen
-    if isinstance(chosen, dict) and chosen.get("type") == quality.NAME:
+    if quality.is_ours(chosen):
         document.setdefault("evaluate_input_model", False)  # it is the reference
+    rank_every_goal(document)
     try:
         return RunConfig.parse_file_or_obj(document)
     except ValidationError as error:
         raise OliveExtError(f"Olive rejects the workflow: {describe_invalid(error)}.") from None
+
+
+def _deliver_best(engine: _Engine, accelerator: Any, settings: Any) -> tuple[Any, Outcome]:
+    workflow, output = engine.workflow, WorkflowOutput(accelerator, engine.footprint)
+    best = output.get_best_candidate()
+    if best is None or (best.metrics and not best.metrics["if_goals_met"]):
+        scored = [node for node in engine.footprint.nodes.values() if node.metrics]
+        measured = f" The last one measured {' '.join(str(scored[-1].metrics.value).split())}." if scored else ""
+        absent = engine.nodes[scored[-1].model_id][EXTRA].get("absent") if scored else None
+        lacking = f" It has no {', '.join(absent)}: {next(iter(absent.values()))}" if absent else ""
+        cause = f" The last failure was: {engine.failures[-1]}" if engine.failures else ""
+        raise OliveExtError(f"No model meets the workflow's goals.{measured}{lacking}{cause}")
+    source, node = Source.of(best.olive_model_config), engine.nodes[best.model_id]
+    if engine.delivered:
+        size, reused = engine.delivered.size, engine.delivered.reused
+    else:
+        node[EXTRA]["cached"] = footprint.place_of(source)
+        source, size, reused = deliver(engine.builder, source, workflow.output)
+    best._update_with_model_config(source.to_json())
+    node["model_config_data"] = source.to_json()
+    node[EXTRA] |= {**footprint.place_of(source), "size_bytes": size}
+    if settings.packaging_config:
+        generate_output_artifacts(settings.packaging_config, output, workflow.output)
+    return output, Outcome(workflow.output, size, reused, engine.finished_nodes())
 
 
 def run_with_engine(workflow: Workflow, package_config: Any = None, started: float | None = None) -> Any:
@@ -204,28 +276,17 @@ def run_with_engine(workflow: Workflow, package_config: Any = None, started: flo
             run = engine._run_search if engine.search_strategy else engine._run_no_search
             run(config.input_model, input_id, accelerator, Path(scratch))
 
-        output = WorkflowOutput(accelerator, engine.footprint)
-        best = output.get_best_candidate()
-        if best is None or (best.metrics and not best.metrics["if_goals_met"]):
-            scores = [str(node.metrics.value) for node in engine.footprint.nodes.values() if node.metrics]
-            measured = f" The last one measured {' '.join(scores[-1].split())}." if scores else ""
-            cause = f" The last failure was: {engine.failures[-1]}" if engine.failures else ""
-            raise OliveExtError(f"No model meets the workflow's goals.{measured}{cause}")
-        source = Source.of(best.olive_model_config)
-        if engine.delivered:
-            size, reused = engine.delivered.size, engine.delivered.reused
-        else:
-            source, size, reused = deliver(builder, source, workflow.output)
-        best._update_with_model_config(source.to_json())
-        engine.nodes[best.model_id]["model_config_data"] = source.to_json()
-        engine.nodes[best.model_id][footprint.EXTRA] |= {"path": source.location, "size_bytes": size}
-        if settings.packaging_config:
-            generate_output_artifacts(settings.packaging_config, output, workflow.output)
-    for model_id, node in json.loads(engine.footprint.to_json()).items():
-        engine.nodes[model_id] |= {key: node[key] for key in ("metrics", "is_pareto_frontier")}
-    if best.metrics_value:
+        try:
+            output, outcome = _deliver_best(engine, accelerator, settings)
+        except Exception:
+            say(f"Footprint:   {record(workflow, engine.finished_nodes())}")
+            raise
+    best = output.get_best_candidate()
+    if best.metrics_value and "figures" not in engine.nodes[best.model_id][EXTRA]:
         say("Metrics:     " + ", ".join(f"{name} {found['value']}" for name, found in best.metrics_value.items()))
-    conclude(workflow, report, Outcome(workflow.output, size, reused, list(engine.nodes.values())), started)
+    conclude(workflow, report, outcome, started)
+    if workflow.is_search:
+        say(f"Candidate:   {engine.nodes[best.model_id][EXTRA]['label']}. For a budget, use `olive-ext select`.")
     return output
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from olive_ext.errors import OliveExtError
+from olive_ext.errors import OliveExtError, Unscorable
 from olive_ext.graph.emit import subgraphs_of
 from olive_ext.graph.merge import SWITCH
 from olive_ext.graph.providers import CPU
@@ -94,7 +94,7 @@ class Ranked:
         names = [value.name for value in model.graph.inputs]
         logits = next((value for value in model.graph.outputs if value.name == "logits"), None)
         if logits is None or "input_ids" not in names or SWITCH in names or not any("past" in (n or "") for n in names):
-            raise OliveExtError(
+            raise Unscorable(
                 "This needs one unmerged decoder, with input_ids, a cache and logits. Build it without 'decoder_pair'."
             )
         infer_types(model)

@@ -12,12 +12,11 @@ import numpy as np
 import onnx_ir as ir
 
 from olive_ext.console import progress
-from olive_ext.errors import OliveExtError
+from olive_ext.errors import OliveExtError, Unscorable
 from olive_ext.layerwise.cut import Ranked
 from olive_ext.layerwise.spill import Spilled
 from olive_ext.units import MIB
 
-HIGHER_IS_BETTER = {"kl": False, "perplexity": False, "top_agreement": True}
 _PART_BYTES = 200 * MIB
 
 
@@ -58,7 +57,7 @@ def predictions(model: ir.Model, windows: np.ndarray, scratch: Path, threads: in
                 if "logits" not in results:
                     stream.update(results)
                 elif results["logits"].shape[1] != windows.shape[1]:
-                    raise OliveExtError("The model gives logits for its last position only, so it cannot be scored.")
+                    raise Unscorable("The model gives logits for its last position only, so it cannot be scored.")
                 else:
                     yield log_softmax(results.pop("logits")[0, windows.shape[1] // 2 : -1])
                 stream.keep_only(later)

@@ -90,11 +90,13 @@ class Report:
 
 
 def _input_size(workflow: Workflow, report: Report) -> int:
-    """The size of the input as a stock pass holds it; 0 for a kind that only Olive can open."""
+    """The size of the input as a stock pass holds it; that of its files for a kind that only Olive can open."""
     try:
         opened = workflow.source.open(Comparer(thorough=False))
     except OliveExtError:
-        return 0  # the stock pass may read it well, and otherwise gives its own error
+        path = Path(workflow.source.location)  # the stock pass may read it well, and otherwise gives its own error
+        files = [path] if path.is_file() else path.glob("*") if workflow.source.location else ()
+        return sum(file.stat().st_size for file in files if file.is_file())
     report.repositories = opened.repositories
     if isinstance(opened.model, Checkpoint):
         return 4 * sum(recipe.size for recipe in set(opened.model.tensors.values()))

@@ -3,24 +3,23 @@
 from abc import abstractmethod
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
 import onnx_ir as ir
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
 
 from olive_ext.checkpoints.checkpoint import Checkpoint
 from olive_ext.companions import Companion
+from olive_ext.documents import Size
 from olive_ext.errors import OliveExtError
 from olive_ext.graph.providers import Provider
 from olive_ext.runtime.folder import STAGES
-from olive_ext.units import parse_size
 from olive_ext.weights.blob import Blob
 from olive_ext.weights.compare import Comparer
 from olive_ext.weights.onnx_writer import Storage
 from olive_ext.weights.skeleton import SMALL_TENSOR, weights_of
 
 SINGLE = "model"
-Size = Annotated[PositiveInt, BeforeValidator(parse_size)]
 
 
 @dataclass
@@ -97,6 +96,11 @@ class Transform(BaseModel):
         """The options on which the result depends."""
         options = self.model_dump(mode="json", exclude={"max_memory", "threads"})
         return {"type": type(self).__name__, **options}
+
+    def describe(self, *always: str) -> str:
+        """What sets this pass's result apart from others, in a few words."""
+        chosen = self.model_dump(mode="json", exclude_defaults=True, exclude={*Transform.model_fields, *always})
+        return ", ".join(f"{name}={value}" for name, value in chosen.items())
 
     @abstractmethod
     def apply(self, model: Checkpoint | Draft, context: Context) -> Draft: ...

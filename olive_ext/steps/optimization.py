@@ -106,6 +106,9 @@ class StreamingOrtTransformersOptimization(Transform):
                 raise OliveExtError(f"'force_fp32_nodes' names '{name}', which is no node.{nearest(name, names)}")
         return draft
 
+    def describe(self, *always: str) -> str:
+        return ", ".join(filter(None, ("float16" * self.float16, super().describe("float16", "keep_io_types"))))
+
     def _keeps(self, name: str) -> bool:
         return name in self.keep_io_types if isinstance(self.keep_io_types, list) else bool(self.keep_io_types)
 

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from pydantic import Field
 
 from olive_ext.checkpoints.checkpoint import Checkpoint
+from olive_ext.documents import Size
 from olive_ext.errors import OliveExtError, nearest
 from olive_ext.graph.quantize import quantize
 from olive_ext.graph.scheme import Scheme
@@ -19,7 +20,7 @@ from olive_ext.layerwise.cut import Ranked
 from olive_ext.layerwise.texts import read_text
 from olive_ext.quant.blockwise import Blockwise, Rounded
 from olive_ext.quant.prequantized import Repacked
-from olive_ext.steps.base import Context, Draft, Size, Transform
+from olive_ext.steps.base import Context, Draft, Transform
 from olive_ext.units import KIB, MIB, format_size
 from olive_ext.weights.blob import LocalFile
 from olive_ext.weights.skeleton import weights_of
@@ -51,6 +52,7 @@ class StreamingQuantization(Transform):
     block_size_by_node: dict[str, BlockSize] = Field(
         default={}, description="Longer blocks for the nodes that match, where they divide the width."
     )
+    eight_bit_nodes: list[str] = Field(default=[], description="Nodes that get 8 bits in a 4-bit model.")
     head_bits: Bits = Field(
         default=8, description="Bits for the product that gives the logits, and an embedding tied to it."
     )
@@ -86,6 +88,16 @@ class StreamingQuantization(Transform):
     nodes_to_include: list[str] | None = Field(default=None, description="Only these nodes; * and ? are wildcards.")
     nodes_to_exclude: list[str] | None = Field(default=None, description="Not these nodes; * and ? are wildcards.")
 
+    def describe(self, *always: str) -> str:
+        if self.skip:
+            return "unquantized"
+        longer = f" to {max(self.block_size_by_node.values())}" if self.block_size_by_node else ""
+        others = super().describe("bits", "block_size", "block_size_by_node", "eight_bit_nodes")
+        mixed = f", 8-bit {' '.join(pattern.strip('*/') for pattern in self.eight_bit_nodes)}" * bool(
+            self.eight_bit_nodes
+        )
+        return f"{self.bits}-bit, blocks of {self.block_size}{longer}{mixed}{', ' if others else ''}{others}"
+
     def _chosen(self, site: Site) -> bool:
         name = site.node.name
         included = not self.nodes_to_include or _matches(name, self.nodes_to_include)
@@ -96,7 +108,7 @@ class StreamingQuantization(Transform):
         if self.skip:
             return draft
         names = [node.name or "" for graph in draft.graphs.values() for node in graph.graph.all_nodes()]
-        for option in ("nodes_to_include", "nodes_to_exclude"):
+        for option in ("nodes_to_include", "nodes_to_exclude", "eight_bit_nodes"):
             for pattern in getattr(self, option) or ():
                 if not any(_matches(name, [pattern]) for name in names):
                     raise OliveExtError(f"'{option}' names '{pattern}', which is no node.{nearest(pattern, names)}")
@@ -112,6 +124,7 @@ class StreamingQuantization(Transform):
             self.balance_columns,
             provider.accuracy_level if self.accuracy_level is None else self.accuracy_level,
             tuple(self.block_size_by_node.items()),
+            tuple(self.eight_bit_nodes),
         )
         codings: set[Blockwise] = set()
         for graph in draft.graphs.values():

@@ -7,14 +7,14 @@ from pydantic import Field, PositiveInt
 
 from olive_ext.checkpoints.checkpoint import Checkpoint
 from olive_ext.companions import Companion
-from olive_ext.documents import dump_json
+from olive_ext.documents import Size, dump_json
 from olive_ext.errors import OliveExtError
 from olive_ext.graph.genai import DEFAULT_LENGTH, recorded_decoder
 from olive_ext.graph.precision import is_float16
 from olive_ext.layerwise.stages import Layers
 from olive_ext.runtime.folder import STAGES, STAGES_FORMAT
 from olive_ext.runtime.needs import CHUNK, Needs
-from olive_ext.steps.base import SINGLE, Context, Draft, Size, Transform
+from olive_ext.steps.base import SINGLE, Context, Draft, Transform
 from olive_ext.units import format_size
 
 
@@ -65,6 +65,9 @@ class StreamingSplitModel(Transform):
         default=None, description="The tokens of cache to count; 4096 at most if unset."
     )
     batch: PositiveInt = Field(default=1, description="The sequences of that length to count.")
+
+    def describe(self, *always: str) -> str:
+        return f"{len(self.budgets)} stages"
 
     def apply(self, model: Checkpoint | Draft, context: Context) -> Draft:
         draft = self.needs_onnx(model)

@@ -18,7 +18,7 @@ from olive_ext.weights.compare import Comparer
 from olive_ext.workflow.cache import Cache, code_digest, digest_of
 from olive_ext.workflow.config import Step
 from olive_ext.workflow.folder import ModelFolder
-from olive_ext.workflow.plan import Plan, make_plan
+from olive_ext.workflow.plan import Plan, Shared, make_plan
 from olive_ext.workflow.source import Source
 
 
@@ -42,10 +42,13 @@ class Builder:
     """None for a pass that is called by itself, whose caller decides what to reuse."""
     max_memory: int | None = None
     rebuild: bool = False
+    shared: tuple[Shared, Shared] | None = None
+    """For a search: among plans from samples, and among complete ones."""
 
     def plan(self, source: Source, steps: Sequence[Step], *, final: bool) -> Plan:
         """A plan from headers and samples."""
-        return make_plan(source, steps, Context(self.provider, Comparer(thorough=False)), final=final)
+        context = Context(self.provider, Comparer(thorough=False))
+        return make_plan(source, steps, context, final=final, shared=self.shared and self.shared[0])
 
     @contextmanager
     def _completed(self, source: Source, plan: Plan, *, final: bool) -> Iterator[Plan]:
@@ -57,7 +60,8 @@ class Builder:
                 work = held.enter_context(cache.workspace(f"{self.key(source, plan)}-work", resume=not self.rebuild))
             if plan.is_provisional:
                 context = Context(self.provider, Comparer(thorough=True), work=work, cores=cores())
-                plan = make_plan(source, [stage.step for stage in plan.stages], context, final=final)
+                steps = [stage.step for stage in plan.stages]
+                plan = make_plan(source, steps, context, final=final, shared=self.shared and self.shared[1])
             yield plan
 
     def key(self, source: Source, plan: Plan) -> str:

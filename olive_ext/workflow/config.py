@@ -14,6 +14,7 @@ from olive_ext.steps.base import Transform
 from olive_ext.steps.registry import TRANSFORMS, make_transform
 from olive_ext.steps.splitting import StreamingSplitModel
 from olive_ext.units import parse_size
+from olive_ext.workflow.goals import goals_in
 from olive_ext.workflow.source import Source, source_at
 
 SEARCHABLE = ("bits", "block_size", "head_bits", "is_symmetric")
@@ -70,6 +71,7 @@ class Workflow:
     clean_cache: bool
     max_memory: int | None
     needs_engine: bool
+    is_search: bool
 
 
 def flattened(entry: Any, what: str, nested: str = "config") -> dict[str, Any]:
@@ -161,6 +163,7 @@ def load_workflow(document: Mapping[str, Any], name: str, overrides: Overrides) 
         [make_step(key, entry, overrides.extra_passes, searching=searching) for entry in alternatives]
         for key, alternatives in entries.items()
     ]
+    goals_in(settings)
     steps = [alternatives[0] for alternatives in choices]
     if not searching and (several := [c[0].name for c in choices if len(c) > 1]):
         raise OliveExtError(f"The pass '{several[0]}' lists alternatives, which need a 'search_strategy'.")
@@ -196,6 +199,7 @@ def load_workflow(document: Mapping[str, Any], name: str, overrides: Overrides) 
         footprints=Path(overrides.footprints or "footprints"),
         clean_cache=bool(cache_settings.get("clean_cache")),
         max_memory=min(limits, default=None),
+        is_search=searching,
         needs_engine=any(settings.get(key) for key in _ENGINE_KEYS)
         or any(step.transform is None for step in steps)
         or any(entry.get("evaluator") for alternatives in entries.values() for entry in alternatives),

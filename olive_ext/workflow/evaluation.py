@@ -34,6 +34,7 @@ DEFAULT_TOKENS = 8 * texts.WINDOW
 class Evaluation:
     figures: dict[str, quality.Figure]
     scored_tokens: int
+    text_digest: str
 
 
 def _fetched(source: Source) -> Opened:
@@ -96,4 +97,6 @@ def evaluate(model: Source, reference: Source | None, text: Path | None, tokens:
         expected = _expected(reference, windows, cache, held) if reference else None
         found = quality.predictions(graph, windows, scratch, cores(), "Running the model")
         figures = quality.score(found, expected, windows)
-    return Evaluation(figures, len(windows) * (windows.shape[1] - windows.shape[1] // 2 - 1))
+    return Evaluation(
+        figures, len(windows) * (windows.shape[1] - windows.shape[1] // 2 - 1), digest_of(windows.tolist())
+    )

@@ -127,11 +127,11 @@ class ModelFolder:
         finally:
             self._clear()
 
-    def commit(self, digests: Mapping[str, str], facts: Mapping[str, Any]) -> None:
-        """Make the staged files the folder's model. `digests` has those that are on the disk and hashed already."""
+    def commit(self, digests: Mapping[str, str], facts: Mapping[str, Any], *, flushed: bool = True) -> None:
+        """Make the staged files the folder's model. `digests` has those that are hashed, and perhaps on the disk."""
         files = {}
         for name in files_under(self._new):
-            if name not in digests:
+            if name not in digests or not flushed:
                 flush_to_disk(self._new / name)
             digest = digests.get(name) or content_digest(self._new / name)
             files[name] = {"size": (self._new / name).stat().st_size, "xxh3_128": digest}

@@ -1,35 +1,38 @@
-"""The record of a run: an Olive footprint, whose nodes also say what each pass cost."""
+"""The nodes of a run's footprint, which also say what each pass cost."""
 
-import re
-import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from olive_ext.documents import dump_json
+from olive_ext.footprints import EXTRA, FORMAT, Node
+from olive_ext.hardware.identity import this_machine
 from olive_ext.hardware.usage import Usage
+from olive_ext.manifest import content_of
 from olive_ext.workflow.build import Built
 from olive_ext.workflow.cache import digest_of, library_versions
-from olive_ext.workflow.config import Workflow
+from olive_ext.workflow.config import Step, Workflow
 from olive_ext.workflow.source import Source
-
-FORMAT = 1
-FOLDER = Path("footprints")
-EXTRA = "olive_ext"
-"""The key of our part of a node, which Olive's reader passes over."""
-
-Node = dict[str, Any]
 
 
 def input_node(model_id: str, workflow: Workflow, revision: str | None) -> Node:
     facts = {"workflow": workflow.name, "provider": workflow.provider.name, "revision": revision}
+    circumstances = {"time": time.time(), "machine": this_machine(), "versions": library_versions()}
     return {
         "parent_model_id": None,
         "model_id": model_id,
         "model_config_data": workflow.source.to_json(),
-        EXTRA: {"format": FORMAT, **facts, "versions": library_versions()},
+        EXTRA: {"format": FORMAT, **facts, **circumstances},
     }
+
+
+def place_of(model: Source) -> dict[str, str | None]:
+    return {"path": model.location, "content": content_of(Path(model.location))}
+
+
+def label_of(steps: Sequence[Step]) -> str:
+    parts = (step.transform.describe() if step.transform else step.type for step in steps)
+    return ", ".join(filter(None, parts)) or "unquantized"
 
 
 def pass_node(
@@ -46,7 +49,7 @@ def pass_node(
         "end_time": usage.start + usage.seconds,
         EXTRA: {
             "format": FORMAT,
-            "path": model.location if model else None,
+            **(place_of(model) if model else {"path": None}),
             "size_bytes": size,
             "seconds": round(usage.seconds, 3),
             "peak_memory_bytes": usage.peak,
@@ -65,16 +68,3 @@ def built_nodes(parent: str, built: Built) -> list[Node]:
         nodes[-1][EXTRA]["reused"] = built.reused
         parent = ids[1]
     return nodes
-
-
-def save_footprint(name: str, nodes: list[Node]) -> Path:
-    """Each run gets a file of its own."""
-    FOLDER.mkdir(exist_ok=True)
-    stem = re.sub(r"[^\w.-]", "_", name)[:80]
-    path = FOLDER / f"{stem}_{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}_{secrets.token_hex(3)}.json"
-    try:
-        path.write_bytes(dump_json({node["model_id"]: node for node in nodes}))
-    except OSError:
-        path.unlink(missing_ok=True)
-        raise
-    return path

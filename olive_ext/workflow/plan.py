@@ -18,7 +18,7 @@ from olive_ext.steps.base import SINGLE, Context, Draft
 from olive_ext.weights.blob import Blob
 from olive_ext.weights.onnx_writer import Layout, Storage
 from olive_ext.workflow.config import Step
-from olive_ext.workflow.source import Source, described
+from olive_ext.workflow.source import Opened, Source, described
 
 
 @dataclass
@@ -69,15 +69,38 @@ def _describe_for_genai(draft: Draft, provider: Provider) -> None:
         draft.companions[GENAI_CONFIG] = Companion.of_bytes(dump_json(config))
 
 
-def make_plan(source: Source, steps: Sequence[Step], context: Context, *, final: bool) -> Plan:
+@dataclass
+class Shared:
+    """What all but the last pass gave, which the next candidate of a search starts from if its passes are the same."""
+
+    key: object = None
+    opened: Opened | None = None
+    stages: Sequence[Stage] = ()
+    guessed: bool = False
+
+
+def _copy_of(draft: Draft) -> Draft:
+    graphs = {name: graph.clone() for name, graph in draft.graphs.items()}
+    return Draft(graphs, dict(draft.companions), dict(draft.attributes))
+
+
+def make_plan(source: Source, steps: Sequence[Step], context: Context, *, final: bool, shared: Shared | None) -> Plan:
     """`final` means that no pass follows, so the result must suit the provider."""
-    provider = context.provider
+    provider, key = context.provider, (source, [step.transform for step in steps[:-1]])
     stages: list[Stage] = []
     with measured() as usage:
-        opened = source.open(context.comparer)
+        if shared and shared.key == key and shared.opened and isinstance(shared.opened.model, Draft):
+            opened, stages = Opened(_copy_of(shared.opened.model), shared.opened.repositories), list(shared.stages)
+            context.comparer.guessed = shared.guessed
+        else:
+            opened = source.open(context.comparer)
     model, storage = opened.model, Storage()
-    for step in steps:
+    for step in steps[len(stages) :]:
         assert step.transform is not None
+        plain = stages and not (context.memory or context.files)
+        if shared and shared.key != key and step is steps[-1] and plain and isinstance(model, Draft):
+            shared.key, shared.stages, shared.guessed = key, list(stages), context.comparer.guessed
+            shared.opened = Opened(_copy_of(model), opened.repositories)
         with measured(usage if not stages else None) as usage:
             model, storage = step.transform.apply(model, context), step.transform.storage
         stages.append(Stage(step, usage, model.weight_bytes))

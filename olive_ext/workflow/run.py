@@ -6,6 +6,7 @@ from pathlib import Path
 
 from olive_ext.checkpoints.repository import files_used
 from olive_ext.console import say
+from olive_ext.footprints import EXTRA, Node, save_footprint
 from olive_ext.hardware.usage import peak_bytes
 from olive_ext.preflight.report import Report, preflight
 from olive_ext.units import format_size
@@ -13,7 +14,8 @@ from olive_ext.workflow.build import Builder
 from olive_ext.workflow.cache import Cache, digest_of
 from olive_ext.workflow.config import Workflow
 from olive_ext.workflow.folder import ModelFolder
-from olive_ext.workflow.footprint import Node, built_nodes, input_node, save_footprint
+from olive_ext.workflow.footprint import built_nodes, input_node, label_of
+from olive_ext.workflow.plan import Shared
 
 
 @dataclass
@@ -25,13 +27,16 @@ class Outcome:
 
 
 def builder_for(workflow: Workflow) -> Builder:
-    return Builder(workflow.provider, Cache(workflow.cache), workflow.max_memory, workflow.clean_cache)
+    shared = (Shared(), Shared()) if workflow.is_search else None
+    return Builder(workflow.provider, Cache(workflow.cache), workflow.max_memory, workflow.clean_cache, shared)
 
 
 def admit(workflow: Workflow, builder: Builder) -> Report:
     """The preflight at the start of every run, which raises if the run cannot fit."""
     say(f"Planning {workflow.name} for {workflow.provider.title}: {workflow.source.location}")
     report = preflight(workflow, builder)
+    if workflow.is_search:  # each candidate is checked in its turn
+        return report
     report.require_fit()
     say(f"Preflight: up to {format_size(report.memory)} of memory and {format_size(report.disk)} of disk. It fits.")
     return report
@@ -55,14 +60,19 @@ def run_streaming(workflow: Workflow, started: float | None = None) -> None:
         built = builder.build(workflow.source, report.plan, workflow.output, final=True)
     first = first_node(workflow, report)
     nodes = [first, *built_nodes(first["model_id"], built)]
+    nodes[-1][EXTRA]["label"] = label_of(workflow.steps)
     conclude(workflow, report, Outcome(built.folder, built.size, built.reused, nodes), started)
 
 
-def conclude(workflow: Workflow, report: Report, outcome: Outcome, started: float) -> None:
+def record(workflow: Workflow, nodes: list[Node]) -> str:
     try:
-        footprint = str(save_footprint(workflow.name, outcome.nodes))
-    except OSError as error:  # the model is whole, and that is what the exit code tells
-        footprint = f"not saved: {error}"
+        return str(save_footprint(workflow.footprints, workflow.name, nodes))
+    except OSError as error:  # the exit code tells of the model alone
+        return f"not saved: {error}"
+
+
+def conclude(workflow: Workflow, report: Report, outcome: Outcome, started: float) -> None:
+    footprint = record(workflow, outcome.nodes)
     say(f"Model:       {outcome.folder.absolute()}{' (already up to date)' if outcome.reused else ''}")
     say(f"Size:        {format_size(outcome.size)}")
     say(f"Time:        {time.time() - started:.1f} s")

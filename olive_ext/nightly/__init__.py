@@ -1,0 +1,1 @@
+"""Builds, measures and promotes a matrix of models and workflows, unattended."""

@@ -1,0 +1,154 @@
+"""Takes each job through survey, admission, running, judging and promotion. No job's fate touches another's."""
+
+import time
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from filelock import Timeout
+
+from olive_ext.console import say
+from olive_ext.errors import OliveExtError, explain, nearest
+from olive_ext.isolation import call_alone
+from olive_ext.nightly.jobs import Job, Night, read_night
+from olive_ext.nightly.results import Result, Status, save_results, tally
+from olive_ext.nightly.sites import Site, Ticket, open_site
+from olive_ext.nightly.store import LOG, JobFolder
+from olive_ext.workflow.cache import Cache
+from olive_ext.workflow.folder import locked
+
+_ATTEMPTS = 3
+_POLL_SECONDS = 0.2
+
+
+@dataclass
+class _Entry:
+    job: Job
+    folder: JobFolder
+    result: Result
+    survey: dict[str, Any] = field(default_factory=dict)
+    run: Path = Path()
+    worker: str = ""
+    future: Any = None
+    attempts: int = 0
+    since: float = field(default_factory=time.monotonic)
+    """When it last started, or began to wait."""
+
+
+class _Coordinator:
+    def __init__(self, night: Night, names: Collection[str], site: Site, *, force: bool, accept: bool) -> None:
+        self.night, self.site, self.force, self.accept = night, site, force, accept
+        self.entries = [_Entry(night.jobs[name], JobFolder(night.folder, name), Result(name)) for name in names]
+        self.results = [entry.result for entry in self.entries]
+
+    def _near(self, path: Path) -> str:
+        """As the job's process sees it, which keeps this machine's paths out of the footprints."""
+        return str(path.relative_to(self.night.home) if path.is_relative_to(self.night.home) else path)
+
+    def _end(self, entry: _Entry, status: Status, message: str) -> None:
+        entry.result.status, entry.result.message, entry.future = status, message, None
+        say(f"{entry.result.name}: {status}. {message}")
+        entry.folder.prune(self.night.retention)
+        save_results(self.night.folder, self.results)
+
+    @contextmanager
+    def _isolated(self, entry: _Entry) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._end(entry, "failed", explain(error))
+
+    def _survey(self, entry: _Entry) -> None:
+        places = self._near(entry.folder.path), self._near(self.night.folder / "cache")
+        last = entry.result.last = entry.folder.last_accepted()
+        entry.survey = call_alone(
+            "olive_ext.nightly.task:survey",
+            entry.job.as_json(),
+            *places,
+            timeout=entry.job.timeout,
+            cwd=self.night.home,
+        )
+        entry.since = time.monotonic()
+        if last and last["intact"] and last["fingerprint"] == entry.survey["fingerprint"] and not self.force:
+            entry.result.record = last
+            self._end(entry, "unchanged", f"Nothing has changed since the run {last['run']}.")
+        elif entry.survey["problems"]:
+            self._end(entry, "refused", " ".join(entry.survey["problems"]))
+
+    def _place(self, entry: _Entry, workers: list[str], busy: Collection[str]) -> None:
+        objections = []
+        for worker in (worker for worker in workers if worker not in busy):
+            if objection := self.site.objection(worker, entry.survey["memory"], entry.survey["provider"]):
+                objections.append(f"On {worker}, it {objection}.")
+                continue
+            entry.run, entry.worker, entry.since = entry.folder.new_run(), worker, time.monotonic()
+            entry.attempts, entry.result.log = entry.attempts + 1, self._near(entry.run / LOG)
+            places = (self._near(path) for path in (entry.run, self.night.folder / "cache", entry.folder.accepted))
+            arguments = [entry.job.as_json(), *places, entry.result.last]
+            say(f"{entry.result.name}: running on {worker}.")
+            ticket = Ticket(arguments, str(self.night.home), str(entry.run / LOG), entry.job.timeout)
+            entry.future = self.site.start(worker, ticket)
+            return
+        # A busy worker may suit it later, and a lost one may come back.
+        hoping = (not workers or entry.attempts) and time.monotonic() - entry.since < self.site.patience
+        if not busy and not hoping:
+            self._end(entry, "refused", " ".join(objections) or "The cluster has no worker.")
+
+    def _collect(self, entry: _Entry, workers: list[str]) -> None:
+        if not entry.future.done():
+            if entry.worker not in workers:
+                entry.future.cancel()
+                say(f"{entry.result.name}: its worker {entry.worker} was lost.")
+                entry.future, entry.since = None, time.monotonic()
+                if entry.attempts == _ATTEMPTS:
+                    self._end(entry, "failed", f"Its worker was lost {_ATTEMPTS} times.")
+            return
+        outcome, entry.result.seconds = entry.future.result(), time.monotonic() - entry.since
+        if "error" in outcome:
+            return self._end(entry, "failed", outcome["error"])
+        entry.result.record, worse = outcome["record"], "; ".join(outcome["regressions"])
+        if worse and not self.accept:
+            return self._end(entry, "regressed", f"Its {worse}. The accepted model stays; --accept would replace it.")
+        entry.folder.promote(entry.run, outcome["record"] | {"fingerprint": entry.survey["fingerprint"]})
+        although = f", although its {worse}" if worse else ""
+        self._end(entry, "promoted", f"{self._near(entry.folder.accepted)} has {outcome['record']['label']}{although}.")
+
+    def run(self) -> None:
+        while pending := [entry for entry in self.entries if entry.result.status == "unfinished"]:
+            before = [(entry.result.status, entry.future is None) for entry in pending]
+            for entry in pending:
+                workers = self.site.workers()
+                busy = {other.worker for other in pending if other.future is not None}
+                with self._isolated(entry):
+                    # It is surveyed when its turn comes, so that it sees the disk as the jobs before it left it.
+                    if not entry.survey and (not busy or set(workers) - busy):
+                        self._survey(entry)
+                    if entry.survey and entry.future is None and entry.result.status == "unfinished":
+                        self._place(entry, workers, busy)
+                    if entry.future is not None:
+                        self._collect(entry, workers)
+            if before == [(entry.result.status, entry.future is None) for entry in pending]:
+                time.sleep(_POLL_SECONDS)
+
+
+def run_night(path: Path, scheduler: str | None, only: Collection[str], *, force: bool, accept: bool) -> None:
+    night = read_night(path)
+    if unknown := next((name for name in only if name not in night.jobs), None):
+        raise OliveExtError(f"{path} has no job '{unknown}'.{nearest(unknown, night.jobs)}")
+    with ExitStack() as held:
+        try:
+            held.enter_context(locked(night.folder, wait=False))
+        except Timeout:
+            raise OliveExtError(f"Another nightly run is still using {night.folder}.") from None
+        names = [name for name in night.jobs if name in only or not only]
+        save_results(night.folder, [Result(name) for name in names])  # last night's must not pass for tonight's
+        site = held.enter_context(open_site(scheduler, night.folder))
+        coordinator = _Coordinator(night, names, site, force=force, accept=accept)
+        coordinator.run()
+        Cache(night.folder / "cache").prune(keep_bytes=night.retention.cache)
+    verdict = f"{tally(coordinator.results)}. See {night.folder / 'summary.md'}."
+    if any(result.is_bad for result in coordinator.results):
+        raise OliveExtError(verdict)
+    say(verdict)

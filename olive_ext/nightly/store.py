@@ -1,0 +1,54 @@
+"""A job's folder: its runs, and the model that was last accepted."""
+
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from olive_ext.footprints import unique_stamp
+from olive_ext.manifest import MANIFEST, damage_in, read_manifest
+from olive_ext.nightly.jobs import Retention
+from olive_ext.workflow.delivery import copy_built
+from olive_ext.workflow.folder import ModelFolder
+
+MODEL, FOOTPRINTS, LOG = "model", "footprints", "log.txt"
+_RECORD, _FORMAT = "nightly", 1
+_RUN_NAME = "????????T??????Z_??????"
+_DAY = 86_400
+
+
+class JobFolder:
+    def __init__(self, night_folder: Path, name: str) -> None:
+        self.path = night_folder / "jobs" / name
+        self.accepted = self.path / "accepted"
+
+    def last_accepted(self) -> dict[str, Any] | None:
+        """Its record is part of its manifest, so that a model and its figures change in one step."""
+        with ModelFolder(self.accepted).held():  # which finishes a promotion that a kill cut short
+            record = read_manifest(self.accepted / MANIFEST).get(_RECORD)
+            return record and record | {"intact": damage_in(self.accepted) is None}
+
+    def new_run(self) -> Path:
+        run = self.path / "runs" / unique_stamp()
+        run.mkdir(parents=True)
+        return run
+
+    def promote(self, run: Path, record: dict[str, Any]) -> None:
+        with ModelFolder(self.accepted).held():
+            copy_built(run / MODEL, self.accepted, **{_RECORD: {"format": _FORMAT, "run": run.name, **record}})
+
+    def prune(self, retention: Retention) -> None:
+        """The accepted model is a copy of its own, and always stays."""
+        runs = sorted((self.path / "runs").glob(_RUN_NAME), key=_started, reverse=True)
+        whole = [run for run in runs if (run / MODEL / MANIFEST).is_file()][: retention.models]
+        for run in runs:
+            with suppress(OSError):  # Windows, while something has it open; the next night tries again
+                if time.time() - _started(run) > retention.days * _DAY:
+                    shutil.rmtree(run)
+                elif run not in whole and (run / MODEL).exists():
+                    shutil.rmtree(run / MODEL)
+
+
+def _started(run: Path) -> float:
+    return ((run / LOG) if (run / LOG).exists() else run).stat().st_mtime

@@ -1,0 +1,1 @@
+"""Measuring candidates, choosing among them, and reporting."""

@@ -1,0 +1,118 @@
+"""What a user can afford, and by how much a candidate misses it."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from olive_ext.documents import Size
+from olive_ext.errors import OliveExtError
+from olive_ext.hardware.machine import Supply
+from olive_ext.runtime.devices import TITLES, Device, gpus_for
+from olive_ext.runtime.folder import PROVIDER_NAMES
+from olive_ext.runtime.needs import Needs, prompt_step
+from olive_ext.selection.candidates import Candidate
+from olive_ext.selection.figures import KL, MEMORY, SIZE, SPEED, shown, title_of
+from olive_ext.workflow.goals import Goal
+
+_USUAL_CONTEXT = 4096
+Limit = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class Budget(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    max_size: Size | None = None
+    max_memory: Size | None = None
+    max_kl: Limit | None = None
+    min_speed: Limit | None = None
+    fit: bool = False
+    context: Annotated[int, Field(ge=1)] | None = None
+    prefer: Literal["quality", "speed", "size"] = "quality"
+
+
+class Miss(NamedTuple):
+    ratio: float
+    """How many times over the limit it is; infinite where the figure is absent."""
+    reason: str
+
+
+def _kind(candidate: Candidate) -> str:
+    return next((kind for kind, name in PROVIDER_NAMES.items() if name == candidate.run.provider), "cpu")
+
+
+def _supply(kind: str) -> Supply:
+    gpus = gpus_for(kind)
+    if kind != "cpu" and not gpus:
+        raise OliveExtError(
+            f"--fit finds no GPU for {TITLES[kind]} on this machine. State its memory with --max-memory."
+        )
+    return Device(kind, gpu=gpus[0] if gpus else None).supply()
+
+
+def at_context(candidate: Candidate, context: int | None) -> None:
+    """Turns its memory into an estimate for that many tokens, or makes it absent."""
+    measured, record = candidate.figures.pop(MEMORY, 0), candidate.record
+    if "needs" in record:
+        length = context or min(record["context"], _USUAL_CONTEXT)
+        needs, kind = Needs(**record["needs"]), _kind(candidate)
+        at_length, at_timing = (needs.total(n, prompt_step(kind, n)) for n in (length, record["timed_context"]))
+        candidate.figures[MEMORY] = at_length + max(measured - at_timing, 0)
+        candidate.estimates = [MEMORY]
+
+
+def absence(candidate: Candidate, name: str) -> Miss:
+    why = candidate.record.get("absent", {}).get(name, "").rstrip(".")
+    return Miss(math.inf, f"its {title_of(name)} was not measured{f' ({why})' if why else ''}")
+
+
+def _compare(candidate: Candidate, name: str, value: float | None, limit: float, *, least: bool) -> Iterator[Miss]:
+    if value is None:
+        yield absence(candidate, name)
+    elif value < limit if least else value > limit:
+        high, low = (limit, value) if least else (value, limit)
+        figure = candidate.show(name) if name in candidate.figures else shown(name, value)
+        reason = f"{title_of(name)} {figure} is {'under' if least else 'over'} {shown(name, limit)}"
+        yield Miss(high / low if low > 0 else 1e9, reason)
+
+
+@dataclass
+class Limits:
+    budget: Budget
+    goals: Sequence[Goal] = ()
+    supplies: dict[str, Supply] = field(default_factory=dict)
+
+    def misses(self, candidate: Candidate) -> Iterator[Miss]:
+        budget, memory = self.budget, self.budget.max_memory
+        if budget.fit:
+            if (kind := _kind(candidate)) not in self.supplies:
+                self.supplies[kind] = _supply(kind)
+            memory = min(self.supplies[kind].bytes, memory or self.supplies[kind].bytes)
+        for name, limit in ((SIZE, budget.max_size), (MEMORY, memory), (KL, budget.max_kl), (SPEED, budget.min_speed)):
+            if limit is not None:
+                yield from _compare(candidate, name, candidate.figures.get(name), limit, least=name == SPEED)
+        if budget.context and budget.context > candidate.record.get("context", budget.context):
+            yield Miss(budget.context / candidate.record["context"], f"its context is {candidate.record['context']}")
+        for goal in self.goals:
+            entry, baseline = candidate.metrics.get(goal.metric, {}), candidate.run.baseline.get(goal.metric)
+            if goal.is_relative and baseline is None:
+                yield Miss(math.inf, f"the input model's {goal.metric}, on which a goal rests, was not measured")
+                continue
+            higher = bool(entry.get("higher_is_better"))
+            limit = goal.limit(baseline or 0, higher_is_better=higher)
+            yield from _compare(candidate, goal.metric, entry.get("value"), limit, least=higher)
+        if not candidate.meets_goals:
+            yield Miss(1, "it misses its workflow's goals")
+
+    def describe(self) -> str:
+        budget = self.budget
+        stated = ((SIZE, budget.max_size), (MEMORY, budget.max_memory), (KL, budget.max_kl), (SPEED, budget.min_speed))
+        parts = [
+            f"{title_of(name)} at {'least' if name == SPEED else 'most'} {shown(name, limit)}"
+            for name, limit in stated
+            if limit is not None
+        ]
+        parts += [f"the {shown(MEMORY, supply.bytes)} of {supply.name}" for supply in self.supplies.values()]
+        return ", ".join([*parts, *(["the workflow's goals"] if self.goals else [])]) or "no limit"

@@ -1,0 +1,58 @@
+"""A model that some run built, with its figures."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from olive_ext.selection.figures import FIGURES, shown
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    file: Path
+    workflow: str
+    source: str
+    version: str
+    """Of the source: its revision on the Hub, or a digest of its files' stamps."""
+    machine: str
+    machine_description: str
+    provider: str | None
+    time: float
+    baseline: dict[str, float]
+    """The input model's metrics."""
+
+
+class Copy(NamedTuple):
+    path: str
+    content: str | None
+    """A digest of its manifest, where one was recorded."""
+
+
+@dataclass(slots=True)
+class Candidate:
+    id: str
+    run: Run
+    label: str
+    chain: list[dict[str, Any]]
+    """The footprint's nodes, from the first pass to this one."""
+    figures: dict[str, float]
+    metrics: dict[str, dict[str, Any]]
+    """As Olive records them."""
+    record: dict[str, Any]
+    """Our part of its node."""
+    copies: list[Copy]
+    meets_goals: bool
+    estimates: list[str] = field(default_factory=list)
+
+    @property
+    def failure(self) -> str | None:
+        return self.record.get("failure")
+
+    def higher_is_better(self, name: str) -> bool:
+        return FIGURES[name].higher_is_better if name in FIGURES else bool(self.metrics[name].get("higher_is_better"))
+
+    def show(self, name: str) -> str:
+        """A tilde marks an estimate, and a dash an absent figure."""
+        if name not in self.figures:
+            return "-"
+        return ("~" if name in self.estimates else "") + shown(name, self.figures[name])

@@ -1,0 +1,28 @@
+"""Writes a pick into a folder that stands alone."""
+
+from pathlib import Path
+
+from olive_ext.errors import OliveExtError
+from olive_ext.graph.providers import CPU, PROVIDERS
+from olive_ext.manifest import content_of, model_files
+from olive_ext.selection.candidates import Candidate
+from olive_ext.workflow.build import Builder
+from olive_ext.workflow.delivery import copy_built, deliver
+from olive_ext.workflow.folder import ModelFolder
+from olive_ext.workflow.source import Source
+
+
+def hand_over(pick: Candidate, path: Path, output: Path) -> None:
+    with ModelFolder(output).held():
+        if path.is_dir() and model_files(path):
+            if output.resolve() != path.resolve():
+                with ModelFolder(path).held():
+                    if content_of(path) not in {copy.content or content_of(path) for copy in pick.copies}:
+                        raise OliveExtError(f"{path} was rebuilt just now. Select again.")
+                    copy_built(path, output)
+            return
+        node = pick.chain[-1]
+        source = Source.of(node.get("model_config_data") or node["model_config"])
+        # Olive 0.5 records settings that say nothing, and that today's passes would refuse.
+        source = Source(source.type, {key: value for key, value in source.settings.items() if key != "hf_config"})
+        deliver(Builder(PROVIDERS.get(pick.run.provider or "", CPU), None), source, output)
