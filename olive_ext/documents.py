@@ -38,6 +38,8 @@ def parse_json(data: bytes, name: str, **options: Any) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise OliveExtError(f"{name} is not Unicode text at line {line}. Save it as UTF-8.") from None
+    except ValueError:
+        raise OliveExtError(f"{name} has a number with too many digits.") from None
     except RecursionError:
         raise OliveExtError(f"{name} is nested too deeply to be read.") from None
     if not isinstance(document, dict):

@@ -44,9 +44,9 @@ def model_files(folder: Path) -> dict[str, dict[str, Any]]:
     return {name: entry for name, entry in read_manifest(folder / MANIFEST)["files"].items() if "size" in entry}
 
 
-def damage_in(folder: Path) -> str | None:
+def damage_in(folder: Path, files: dict[str, dict[str, Any]] | None = None) -> str | None:
     """The first file that is not as it was built. Reads every byte."""
-    for name, entry in model_files(folder).items():
+    for name, entry in (files or model_files(folder)).items():
         if not (folder / name).is_file():
             return f"{folder / name} is gone"
         if (folder / name).stat().st_size != entry["size"] or content_digest(folder / name) != entry["xxh3_128"]:

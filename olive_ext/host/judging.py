@@ -7,16 +7,14 @@ from olive.engine.footprint import Footprint
 
 from olive_ext.workflow.goals import evaluators_in
 
-_LAST_PRIORITY = 1000
-
 
 def rank_every_goal(document: Mapping[str, Any]) -> None:
     """Olive ignores the goal of a measure that has no priority."""
     for evaluator in evaluators_in(document):
         measures = [one for metric in evaluator.get("metrics") or () for one in metric.get("sub_types") or ()]
-        for index, one in enumerate(measures):
+        for one in measures:
             if one.get("goal") and one.get("priority", -1) <= 0:
-                one["priority"] = _LAST_PRIORITY + index
+                one["priority"] = 1 + sum(other.get("priority", -1) > 0 for other in measures)
 
 
 class StrictFootprint(Footprint):

@@ -96,13 +96,14 @@ def read_night(path: Path) -> Night:
         raise OliveExtError(f"{path} needs 'workflows' to run on its 'models', or a list of 'jobs'.")
     if max(len(file.models), 1) * len(file.workflows) + len(file.jobs) > MAX_JOBS:
         raise OliveExtError(f"{path} has more than {MAX_JOBS} jobs, the limit.")
-    models: list[Any] = file.models or [None]  # type: ignore[list-item]
+    models: list[Any] = file.models or [None]
     matrix = [Job(model=model, workflow=workflow) for model in models for workflow in file.workflows]
 
     def completed(job: Job) -> Job:
-        return job.model_copy(
-            update={key: getattr(file, key) for key in _Settings.model_fields if key not in job.model_fields_set}
-        )
+        inherited = {key: getattr(file, key) for key in _Settings.model_fields if key not in job.model_fields_set}
+        for key in {"select", "tolerance"} & job.model_fields_set:
+            inherited[key] = getattr(file, key).model_copy(update=getattr(job, key).model_dump(exclude_unset=True))
+        return job.model_copy(update=inherited)
 
     jobs = [(_name(job), completed(job)) for job in (*matrix, *file.jobs)]
     if twice := next((name for name, count in Counter(name.lower() for name, _ in jobs).items() if count > 1), None):

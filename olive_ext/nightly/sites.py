@@ -100,7 +100,7 @@ class Cluster:
     def objection(self, worker: str, memory: int, provider: str) -> str | None:
         asked = memory, provider, str(self._token), __version__
         try:
-            return self._client.run(worker_objection, *asked, workers=[worker])[worker]  # type: ignore[no-any-return]
+            return self._client.run(worker_objection, *asked, workers=[worker])[worker]
         except Exception as error:
             return f"needs a worker that answers and has olive-ext ({error!r})"
 

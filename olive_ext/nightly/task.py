@@ -103,10 +103,10 @@ def build(settings: dict[str, Any], run: str, cache: str, accepted: str, last: d
         raise OliveExtError(choice.reason)
     say(choice.reason)
     hand_over(choice.pick, choice.path, workflow.output)
-    kept = {
+    kept: dict[str, Any] = {
         key: choice.pick.record[key] for key in ("absent", "spread", "text", "estimates") if key in choice.pick.record
     }
-    record = {
+    record: dict[str, Any] = {
         "label": choice.pick.label,
         "figures": choice.pick.record["figures"],
         "provider": workflow.provider.name,

@@ -9,7 +9,7 @@ from olive_ext.errors import OliveExtError, nearest
 from olive_ext.hardware.gpus import Gpu, cuda_gpus, find_gpus
 from olive_ext.hardware.machine import Supply, memory_supplies
 from olive_ext.privacy import import_onnxruntime
-from olive_ext.runtime.folder import PROVIDER_NAMES, Folder
+from olive_ext.runtime.folder import NO_STAGES_ON_DIRECTML, PROVIDER_NAMES, Folder
 
 TITLES = {"cpu": "the CPU", "cuda": "CUDA", "dml": "DirectML"}
 _EXTRAS = {"cpu": "cpu", "cuda": "cuda", "dml": "directml"}
@@ -113,10 +113,7 @@ def placements(
         yield [Device("cpu")] * count
         return
     if count > 1 and any(device.kind == "dml" for device in chosen):
-        raise OliveExtError(
-            "DirectML cannot run a stage of a split model: onnxruntime-genai drives one device, and ONNX Runtime's "
-            "Python API keeps a cache on the first adapter only. Use CUDA or the CPU, or a model that fits one GPU."
-        )
+        raise OliveExtError(NO_STAGES_ON_DIRECTML)
     for device in chosen:
         _refuse_mismatch(folder, device)
     yield chosen

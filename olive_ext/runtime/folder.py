@@ -12,6 +12,10 @@ from olive_ext.runtime.needs import Needs, heads_of, setting, width_of
 
 GENAI_CONFIG, STAGES = "genai_config.json", "stages.json"
 STAGES_FORMAT = 1
+NO_STAGES_ON_DIRECTML = (
+    "DirectML cannot run a stage of a split model: onnxruntime-genai drives one device, and ONNX Runtime's "
+    "Python API keeps a cache on the first adapter only. Use CUDA or the CPU, or a model that fits one GPU."
+)
 IN_PLACE = "olive_ext.cache_in_place"
 """Model metadata: past and present may be one buffer, and sequences are padded on the right."""
 PREFIX = "inputs_embeds"

@@ -137,7 +137,7 @@ class Generation:
         reason: Finish | None = "length" if len(self.sequence) == self.room else None
         reason, text = ("end", "") if token in self.request.end_ids else (reason, self._speller.add(token))
         self._tail = (self._tail + text)[-self._reach :] if self._bad else ""
-        text = self._stopper.add(text + (self._speller.rest() if reason else ""))
+        text = self._stopper.add(text)
         reason = "stop" if self._stopper.stopped else reason
         self._last = time.perf_counter()
         self._first = self._first if self.pieces else self._last

@@ -32,6 +32,7 @@ class Speller:
         return self._decode([*self._context, *self._pending, *tokens])[self._known :]
 
     def add(self, token: int) -> str:
+        """A character that is never finished is never given out."""
         text = self.peek(token)
         whole = text.rstrip(_UNFINISHED)
         self._pending.append(token)
@@ -41,10 +42,6 @@ class Speller:
         else:
             self._known += len(whole)
         return whole
-
-    def rest(self) -> str:
-        """What is left at the end, without a character that the end cut short."""
-        return self.peek().removesuffix(_UNFINISHED)
 
 
 class Stopper:

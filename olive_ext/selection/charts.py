@@ -16,6 +16,7 @@ Chart = dict[str, Any]
 _MOST_SERIES = 8
 _LEAST_KL = 1e-3
 """The axis is logarithmic, and an unquantized model's KL is zero."""
+_KL_TICKS = [float(f"{digit}e{power}") for power in range(-3, 2) for digit in (1, 2, 5)]
 
 
 def _text(words: str) -> str:
@@ -34,11 +35,8 @@ def _value(candidate: Candidate, name: str) -> float:
 
 def _axis(name: str) -> dict[str, Any]:
     title = _text(title_of(name)) + (", MiB" if name in (SIZE, MEMORY) else f", from {_LEAST_KL}" if name == KL else "")
-    return {
-        "title": {"text": title},
-        "automargin": True,
-        **({"type": "log", "dtick": "D2"} if name in (SIZE, KL) else {}),
-    }
+    scale = {"type": "log", "tickvals": _KL_TICKS} if name == KL else {"rangemode": "tozero"}
+    return {"title": {"text": title}, "automargin": True, **scale}
 
 
 def _chart(title: str, data: list[dict[str, Any]], **layout: Any) -> Chart:
@@ -83,7 +81,10 @@ def passes(choice: Choice) -> list[Chart]:
         return (node.get(EXTRA, {}).get("peak_memory_bytes") or 0) / MIB or None
 
     leading, found = _leading(choice), []
-    ticks = {"tickvals": list(range(len(leading))), "ticktext": [_text(one.label[:44]) for one in leading]}
+    ticks = {
+        "tickvals": list(range(len(leading))),
+        "ticktext": [_text(one.label[:44]) + " (cached)" * bool(one.record.get("reused")) + " " for one in leading],
+    }
     for title, read, mode in (("seconds by pass", _seconds, "stack"), ("peak memory by pass, MiB", peak, "group")):
         bars: dict[str, dict[str, Any]] = {}
         for row, node in ((row, node) for row, one in enumerate(leading) for node in one.chain):

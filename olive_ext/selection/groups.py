@@ -4,10 +4,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from olive_ext.errors import OliveExtError, some
+from olive_ext.runtime.folder import PROVIDER_NAMES
 from olive_ext.selection.candidates import Candidate, Run
 from olive_ext.selection.figures import FIGURES, KL, SIZE, SPEED
 
 ANY = "any"
+_PROVIDERS: dict[str | None, str] = {None: "an unknown provider"} | {
+    name: kind for kind, name in PROVIDER_NAMES.items()
+}
 _STOCK_SPEEDS = ("throughput", "latency")
 
 
@@ -36,13 +40,13 @@ class Group:
         def named(key: str) -> str:
             return " and ".join(dict.fromkeys(_NAMES[key](one.run) for one in self.candidates))
 
-        return f"{named('source')} for {named('provider').removesuffix('ExecutionProvider')}, on {named('machine')}"
+        return f"{named('source')} for {named('provider')}, on {named('machine')}"
 
 
 _NAMES: dict[str, Callable[[Run], str]] = {
     "source": lambda run: run.source,
     "machine": lambda run: f"{run.machine_description} ({run.machine})",
-    "provider": lambda run: run.provider or "an unknown provider",
+    "provider": lambda run: _PROVIDERS.get(run.provider, str(run.provider)),
 }
 
 

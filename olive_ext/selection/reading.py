@@ -109,6 +109,8 @@ def _labels(chains: Sequence[list[Node]]) -> list[str]:
 def _candidate(chain: list[Node], label: str, run: Run, folder: str) -> Candidate:
     node = chain[-1]
     record, metrics, copies = node.get(EXTRA) or {}, _metrics(node), _copies(node, folder)
+    if (node.get("model_config_data") or node.get("model_config") or {}).get("is_pruned"):
+        record = {"failure": "Olive pruned it, and did not record why."}
     figures: dict[str, float] = {}
     for name, entry in metrics.items():
         measure = name.rpartition("-")[2]

@@ -62,6 +62,11 @@ class Ensemble(Fields):
         flat = {name: value for name, value in {**given, **nested}.items() if name != "parameters"}
         return super().of({name: v[0] if isinstance(v, list) and len(v) == 1 else v for name, v in flat.items()})
 
+    def whole(self) -> Self:
+        if self.stream:
+            raise BadField("This route cannot honour 'stream'; only generate_stream can.", "stream")
+        return self
+
     def prepare(self, model: Model) -> Generation:
         same = {"max_tokens", "stop_words", "bad_words", "temperature", "top_k"}
         return model.prepare(

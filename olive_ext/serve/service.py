@@ -1,9 +1,11 @@
 """Keeps a model stepping on a thread of its own, behind a queue of limited depth."""
 
 import threading
+from pathlib import Path
+from typing import Any
 
 from olive_ext.errors import OliveExtError
-from olive_ext.runtime.folder import Folder
+from olive_ext.runtime.folder import Folder, read_folder
 from olive_ext.runtime.generation import Generation
 from olive_ext.runtime.model import Model
 
@@ -17,6 +19,13 @@ class Busy(OliveExtError):
 
 def usual_context(folder: Folder) -> int:
     return min(folder.context, _CONTEXT)
+
+
+def load_for_serving(
+    location: str | Path, context: int | None = None, max_batch: int | None = None, **placing: Any
+) -> Model:
+    folder = read_folder(location)
+    return Model(folder, context=context or usual_context(folder), max_batch=max_batch or MAX_BATCH, **placing)
 
 
 class Service:

@@ -8,7 +8,6 @@ from fastapi import APIRouter, Request, Response
 from olive_ext import __version__
 from olive_ext.serve.ensemble import INPUTS, LISTS, NAME, OUTPUTS, VERSION, Ensemble
 from olive_ext.serve.exchange import Desk, event_stream, read_body, read_json
-from olive_ext.serve.fields import BadField
 from olive_ext.serve.replies import Refusal, event, json_reply
 from olive_ext.serve.tensors import HEADER_LENGTH, output_tensors, read_inputs
 
@@ -21,12 +20,6 @@ def _require_model(request: Request, status: int = 404) -> None:
     name, version = request.path_params["model"], request.path_params.get("version", VERSION)
     if (name, version) != (NAME, VERSION):
         raise Refusal(status, f"There is no model '{name}' of version {version}; there is '{NAME}', version {VERSION}.")
-
-
-def _refuse_stream(fields: Ensemble) -> Ensemble:
-    if fields.stream:
-        raise BadField("This route cannot honour 'stream'. Use generate_stream.", "stream")
-    return fields
 
 
 def triton_routes(desk: Desk) -> APIRouter:
@@ -55,7 +48,7 @@ def triton_routes(desk: Desk) -> APIRouter:
     @model.post("/generate")
     async def generate(request: Request) -> Response:
         _require_model(request)
-        fields = _refuse_stream(Ensemble.of(await read_json(request)))
+        fields = Ensemble.of(await read_json(request)).whole()
         exchange = await desk.start(request, fields.prepare, streamed=False)
         return json_reply(fields.reply(fields.outputs(await exchange.whole())))
 
@@ -78,7 +71,7 @@ def triton_routes(desk: Desk) -> APIRouter:
     async def infer(request: Request) -> Response:
         _require_model(request)
         inputs, wanted = read_inputs(await read_body(request), request.headers.get(HEADER_LENGTH))
-        fields = _refuse_stream(Ensemble.of(inputs))
+        fields = Ensemble.of(inputs).whole()
         exchange = await desk.start(request, fields.prepare, streamed=False)
         return json_reply(fields.reply({"outputs": output_tensors(fields.outputs(await exchange.whole()), wanted)}))
 

@@ -11,8 +11,9 @@ from olive_ext.documents import Size, dump_json
 from olive_ext.errors import OliveExtError
 from olive_ext.graph.genai import DEFAULT_LENGTH, recorded_decoder
 from olive_ext.graph.precision import is_float16
+from olive_ext.graph.providers import DIRECTML
 from olive_ext.layerwise.stages import Layers
-from olive_ext.runtime.folder import STAGES, STAGES_FORMAT
+from olive_ext.runtime.folder import NO_STAGES_ON_DIRECTML, STAGES, STAGES_FORMAT
 from olive_ext.runtime.needs import CHUNK, Needs
 from olive_ext.steps.base import SINGLE, Context, Draft, Transform
 from olive_ext.units import format_size
@@ -71,6 +72,8 @@ class StreamingSplitModel(Transform):
 
     def apply(self, model: Checkpoint | Draft, context: Context) -> Draft:
         draft = self.needs_onnx(model)
+        if context.provider is DIRECTML:
+            raise OliveExtError(NO_STAGES_ON_DIRECTML)
         splitter, stages = Splitter(draft, self.context, self.batch), []
         graphs = {}
         for index, (start, stop) in enumerate(splitter.ranges(self.budgets)):

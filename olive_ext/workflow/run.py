@@ -1,11 +1,12 @@
 """Runs a workflow from preflight to summary."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from olive_ext.checkpoints.repository import files_used
 from olive_ext.console import say
+from olive_ext.errors import OliveExtError
 from olive_ext.footprints import EXTRA, Node, save_footprint
 from olive_ext.hardware.usage import peak_bytes
 from olive_ext.preflight.report import Report, preflight
@@ -34,9 +35,14 @@ def builder_for(workflow: Workflow) -> Builder:
 def admit(workflow: Workflow, builder: Builder) -> Report:
     """The preflight at the start of every run, which raises if the run cannot fit."""
     say(f"Planning {workflow.name} for {workflow.provider.title}: {workflow.source.location}")
+    if workflow.is_search:  # each candidate is checked in its turn, and the first may fail like any other
+        try:
+            return preflight(workflow, builder)
+        except OliveExtError:
+            if len(workflow.steps) == 1:
+                raise
+            return preflight(replace(workflow, steps=workflow.steps[:-1]), builder)
     report = preflight(workflow, builder)
-    if workflow.is_search:  # each candidate is checked in its turn
-        return report
     report.require_fit()
     say(f"Preflight: up to {format_size(report.memory)} of memory and {format_size(report.disk)} of disk. It fits.")
     return report

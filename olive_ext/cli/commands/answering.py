@@ -122,7 +122,7 @@ def serve(
     from olive_ext.serve.guard import Access
 
     access = Access(host, api_key, allow_host or ())
-    run_server(folder, name, access, port, (context, max_batch, max_queue), _placing(locals()))
+    run_server(folder, name, access, port, max_queue, _placing(locals()) | {"context": context, "max_batch": max_batch})
 
 
 class Target(StrEnum):

@@ -106,15 +106,22 @@ def inspect(
 def evaluate(
     model: Annotated[str, typer.Argument(help="A built decoder: its folder or its .onnx file.")],
     reference: Annotated[str | None, typer.Option(help="The checkpoint to compare with: a Hub id or a folder.")] = None,
-    text: Annotated[Path | None, typer.Option(help="A text or .jsonl file, instead of the shipped text.")] = None,
+    text: Annotated[
+        Path | None, typer.Option(help="A text or .jsonl file; with --speed, a prompt in each line.")
+    ] = None,
     tokens: Annotated[int, typer.Option(min=1, max=1 << 20, help="The most tokens of the text to run.")] = 4096,
+    speed: Annotated[bool, typer.Option("--speed", help="Time it beside PyTorch and Optimum instead.")] = False,
     cache_dir: CacheDir = Path(".olive-cache"),
     as_json: Json = False,
 ) -> None:
-    """Measure perplexity, and with a reference KL divergence and top-token agreement, a few layers at a time.
+    """Measure a model's quality, or its speed, against its checkpoint.
 
     Example: olive-ext evaluate out --reference HuggingFaceTB/SmolLM2-135M-Instruct
     """
+    if speed:
+        from olive_ext.cli.speed import show_speed
+
+        return show_speed(model, reference, text, as_json=as_json)
     from olive_ext.cli.evaluate import show_quality
 
     show_quality(model, reference, text, tokens, cache_dir, as_json=as_json)

@@ -1,0 +1,1 @@
+"""Folders that deploy a built model elsewhere."""
