@@ -1,4 +1,4 @@
-"""Many requests in Chinese and English, 20 at a time, with dropped connections. Every answer must equal its solo one."""
+"""Requests in Chinese and English, 20 at a time, with dropped connections. Each answer must equal its solo one."""
 
 import asyncio
 import random

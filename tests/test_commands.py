@@ -96,9 +96,9 @@ def test_inspect(llama):
     assert (summary["parameters"], summary["model_type"]) == (llama.model.num_parameters(), "llama")
     folder = run("llama_v2_cpu", llama.path)
     graph = json.loads(command("olive-ext", "inspect", folder, "--json").stdout)["graphs"]["model"]
-    assert graph["operators"]["MatMulNBits"] == 15
+    assert graph["operators"]["MatMulNBits"] == 11
     assert "do_rotary" in graph["provider_faults"]["DmlExecutionProvider"][0]
-    assert "MatMulNBits 15" in command("olive-ext", "inspect", folder / "model.onnx").stdout
+    assert "MatMulNBits 11" in command("olive-ext", "inspect", folder / "model.onnx").stdout
 
 
 def test_doctor_finds_two_runtimes():
@@ -119,6 +119,24 @@ def test_doctor_finds_no_runtime(monkeypatch):
     assert "No ONNX Runtime" in problem and "pip install onnxruntime" in problem
 
 
-@pytest.mark.parametrize("words", ["run", "preflight", "doctor", "inspect", "evaluate", "cache list", "cache prune"])
+@pytest.mark.parametrize(
+    "words",
+    [
+        "run",
+        "preflight",
+        "doctor",
+        "inspect",
+        "evaluate",
+        "cache list",
+        "cache prune",
+        "select",
+        "report",
+        "nightly",
+        "generate",
+        "chat",
+        "serve",
+        "package",
+    ],
+)
 def test_help_has_an_example(words):
     assert f"Example: olive-ext {words}" in command("olive-ext", *words.split(), "--help").stdout

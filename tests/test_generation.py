@@ -125,7 +125,7 @@ def test_filters_and_penalty_equal_transformers(seed):
     steps = [transformers.RepetitionPenaltyLogitsProcessor(1.3), transformers.TemperatureLogitsWarper(heat)]
     steps += [transformers.TopKLogitsWarper(k or 200), transformers.TopPLogitsWarper(float(p))]
     expected = transformers.LogitsProcessorList(steps)(torch.from_numpy(seen), torch.tensor(logits)).softmax(-1)
-    found = shares(Sampler(Options(repetition_penalty=1.3), seen[0].tolist()).scores(logits[0]), heat, k, p)
+    found = shares(Sampler(Options(repetition_penalty=1.3), seen[0].tolist()).scores(logits[0].copy()), heat, k, p)
     np.testing.assert_allclose(found / found.sum(), expected[0], atol=1e-5)
 
 
@@ -287,7 +287,7 @@ def test_the_cache_is_sized_for_the_request(exact):
 
 
 def test_memory_is_checked_before_loading(exact, monkeypatch):
-    needs = read_folder(exact).needs
+    needs = read_folder(exact).needs.on("cpu")
     monkeypatch.setattr(devices, "memory_supplies", lambda: [Supply(needs.total(300, 128), "available RAM")])
     with pytest.raises(OliveExtError, match="but the free memory holds 300"):
         Model(exact).generate(prompt_of(200), max_tokens=200)

@@ -11,6 +11,7 @@ from olive.passes.olive_pass import create_pass_from_dict
 from olive.passes.onnx.conversion import OnnxConversion
 from olive.passes.onnx.optimum_merging import OptimumMerging
 from olive.passes.onnx.rtn_quantization import OnnxBlockWiseRtnQuantization
+from olive.passes.onnx.split import SplitModel
 from olive.passes.onnx.transformer_optimization import OrtTransformersOptimization
 
 from olive_ext.errors import OliveExtError
@@ -41,7 +42,7 @@ def test_passes_called_by_themselves_return_whole_models(llama):
 
 
 def test_a_twin_takes_or_refuses_every_stock_option():
-    stock = (OnnxConversion, OrtTransformersOptimization, OptimumMerging, OnnxBlockWiseRtnQuantization)
+    stock = (OnnxConversion, OrtTransformersOptimization, OptimumMerging, OnnxBlockWiseRtnQuantization, SplitModel)
     for ours, theirs in zip(TRANSFORMS.values(), stock, strict=True):
         assert ours.twin_of == theirs.__name__
         assert set(theirs.default_config(CPU)) <= {*ours.model_fields, *ours.cannot_honour}

@@ -25,7 +25,7 @@ def logits(folder, **placing):
     backend, ids = Model(folder, **placing)._backend, np.arange(3, 30)[None]
     backend.resize(1, 40, ())
     steps = [(ids[:, :20], 20), *((ids[:, index, None], index + 1) for index in range(20, 27))]
-    return np.concatenate([backend.run(0, piece, np.array([length]), None) for piece, length in steps])
+    return np.concatenate([backend.run(0, piece, np.array([length]), None).copy() for piece, length in steps])
 
 
 @pytest.mark.parametrize("count", [2, 3])
@@ -87,7 +87,7 @@ def test_what_cannot_be_split_or_placed_is_refused(long_llama):
 
 def test_stages_on_one_device_are_counted_together(quantized, monkeypatch):
     staged = read_folder(build(quantized, split(2)))
-    enough_for_one = max(stage.needs.total(640, 128) for stage in staged.stages)
+    enough_for_one = max(stage.needs.on("cpu").total(640, 128) for stage in staged.stages)
     monkeypatch.setattr(devices, "memory_supplies", lambda: [devices.Supply(enough_for_one, "RAM")])
     with pytest.raises(OliveExtError, match="RAM has"):
         Model(staged, devices="cpu,cpu", context=640)

@@ -85,8 +85,8 @@ class Provider:
     whole_blocks: bool = False
     """Whether a quantized row must be whole blocks, with zero points that fill whole bytes."""
     accuracy_level: int = 0
-    packs_projections: bool = False
-    """Whether an attention's three quantized projections become one product, and weights absorb input scales."""
+    streamlines: bool = False
+    """Whether a quantized decoder gets packed projections, absorbed scales and an early pick of its last token."""
     relative_bias: bool = False
     """Whether it has T5's RelativePositionBias."""
 
@@ -95,7 +95,7 @@ class Provider:
         return self.genai_name is not None
 
 
-CPU = Provider("CPUExecutionProvider", "the CPU", None, accuracy_level=4, packs_projections=True)
+CPU = Provider("CPUExecutionProvider", "the CPU", None, accuracy_level=4, streamlines=True)
 CUDA = Provider("CUDAExecutionProvider", "CUDA", "cuda", float32_attention=False, relative_bias=True)
 DIRECTML = Provider(
     "DmlExecutionProvider",

@@ -9,6 +9,7 @@ from onnx_ir import Value
 from olive_ext.graph.absorbing import absorb_scales
 from olive_ext.graph.emit import MICROSOFT, Emitter, prune, replace
 from olive_ext.graph.packing import find_trios
+from olive_ext.graph.shortcut import pick_early
 from olive_ext.graph.sites import Site
 from olive_ext.quant.blockwise import Blockwise
 from olive_ext.quant.prequantized import ColumnOrder, Repacked
@@ -89,11 +90,11 @@ def keep_subgraphs_in_floats(model: ir.Model) -> None:
             node.attributes["accuracy_level"] = ir.AttrInt64("accuracy_level", 0)
 
 
-def quantize(model: ir.Model, codings: Mapping[Site, Blockwise], accuracy_level: int, *, pack: bool) -> None:
+def quantize(model: ir.Model, codings: Mapping[Site, Blockwise], accuracy_level: int, *, streamline: bool) -> None:
     quantizer, single = _Quantizer(model, accuracy_level), dict(codings)
-    if pack:
+    if streamline:
         absorb_scales(quantizer.e, single)
-    for trio in find_trios(model, codings) if pack else ():
+    for trio in find_trios(model, codings) if streamline else ():
         if stacked := trio.stacked(single):
             query = trio.sites[0]
             query.node.name = quantizer.e.fresh((query.node.name or "").replace("q_proj", "qkv_proj"))
@@ -106,3 +107,5 @@ def quantize(model: ir.Model, codings: Mapping[Site, Blockwise], accuracy_level:
         rewrite = quantizer.embedding if site.is_embedding else quantizer.product
         replace(site.node.outputs[0], rewrite(site, coding))
     prune(model.graph)
+    if streamline:
+        pick_early(model)

@@ -15,6 +15,7 @@ from olive_ext.errors import OliveExtError, Unscorable
 from olive_ext.graph.emit import subgraphs_of
 from olive_ext.graph.merge import SWITCH
 from olive_ext.graph.providers import CPU
+from olive_ext.graph.shortcut import is_pick
 from olive_ext.graph.types import infer_types
 from olive_ext.privacy import import_onnxruntime
 from olive_ext.runtime.folder import PREFIX
@@ -189,6 +190,6 @@ def recipes_of(part: Part) -> list[Recipe]:
 def _serialized(node: ir.Node) -> onnx.NodeProto:
     """Where the builder picks the last position, every position is handed on."""
     proto = ir.serde.serialize_node(node)
-    if node.op_type == "GatherElements" and proto.name.startswith("/lm_head/"):
+    if is_pick(node):
         return onnx.helper.make_node("Identity", proto.input[:1], proto.output)
     return proto

@@ -15,7 +15,6 @@ from olive_ext.nightly import judging
 from olive_ext.nightly.jobs import Job
 from olive_ext.nightly.store import FOOTPRINTS, MODEL
 from olive_ext.preflight.needs import disk_shortfalls
-from olive_ext.preflight.report import preflight
 from olive_ext.selection.budget import Limits
 from olive_ext.selection.choosing import choose
 from olive_ext.selection.figures import KL, SPEED
@@ -23,12 +22,12 @@ from olive_ext.selection.groups import Scope, groups_of
 from olive_ext.selection.handover import hand_over
 from olive_ext.selection.measuring import Method, measure, time_alone
 from olive_ext.selection.reading import read_footprints
+from olive_ext.selection.timing import NEW_TOKENS, PROMPT_TOKENS
 from olive_ext.stamps import stamps_named_in
 from olive_ext.workflow.cache import code_digest, digest_of
 from olive_ext.workflow.config import Workflow
-from olive_ext.workflow.run import builder_for
+from olive_ext.workflow.run import builder_for, forecast
 
-_TIMED_CONTEXT = 192
 _RETIMINGS = 3
 
 
@@ -42,7 +41,7 @@ def survey(settings: dict[str, Any], folder: str, cache: str) -> dict[str, Any]:
     """What the job needs, and a digest of all that its result depends on. Nothing large is read or downloaded."""
     job = Job(**settings)
     workflow = _workflow(job, Path(folder, "runs", "next"), cache)
-    report = preflight(workflow, builder_for(workflow), _TIMED_CONTEXT)
+    report = forecast(workflow, builder_for(workflow), PROMPT_TOKENS + NEW_TOKENS)
     inputs = [
         holder.revision or [(blob.name, blob.stamp) for blob in files_used([holder])] for holder in report.repositories
     ]

@@ -32,7 +32,7 @@ class Running:
     weights: int
     kv_cache: int
     working: int
-    """For a prompt as long as the context."""
+    """For the largest step of a prompt as long as the context."""
     supply: Supply | None
     """None if this machine has no device of the kind."""
     split: Split | None = None
@@ -95,6 +95,7 @@ def running_need(
     logits = graphs[-1].graph.outputs[0]
     every_position = logits.shape is not None and len(logits.shape) > 2 and logits.shape[1] != 1
     working = needs.working(batch * step, context) + batch * fixed_bytes(logits) * (step if every_position else 1)
+    working += needs.on(provider.genai_name).weights - needs.weights
     usable = [gpu for gpu in gpus if provider is not CUDA or gpu.vendor == "NVIDIA"]
     supply = (Supply(usable[0].memory, usable[0].name) if usable else None) if provider.is_gpu else ram
     if in_stages and supply and provider.is_gpu:

@@ -21,4 +21,7 @@ class Backend(Protocol):
         """Exchange two rows, which hold that many tokens."""
 
     def run(self, first: int, tokens: np.ndarray, lengths: np.ndarray, prefix: np.ndarray | None) -> np.ndarray:
-        """The next token's logits for the rows from `first` on, once `tokens` have brought them to `lengths`."""
+        """The next token's logits for the rows from `first` on, once `tokens` have brought them to `lengths`.
+
+        The next step may overwrite them.
+        """

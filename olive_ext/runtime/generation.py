@@ -113,7 +113,8 @@ class Generation:
 
     def _choose(self, logits: np.ndarray) -> int:
         scores, bad = self._sampler.scores(logits), self._bad
-        scores[self._banned] = -np.inf
+        if self._banned:
+            scores[self._banned] = -np.inf
         if len(self.pieces) < self.request.options.min_tokens:
             scores[list(self.request.end_ids)] = -np.inf
         for attempt in count():
@@ -127,8 +128,8 @@ class Generation:
         return token
 
     def take(self, logits: np.ndarray) -> None:
-        """Add the next token."""
-        token = self._choose(logits)
+        """Add the next token. The logits may be changed."""
+        token = self._choose(logits.copy() if self.request.options.log_probs else logits)
         if self.request.options.log_probs:
             shifted = logits.astype(np.float64) - logits.max()
             self.log_probs.append(float(shifted[token] - np.log(np.exp(shifted).sum())))

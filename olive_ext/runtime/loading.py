@@ -30,7 +30,7 @@ class Loaded:
 def cache_budget(folder: Folder, devices: Sequence[Device], device: Device, context: int, least: int) -> int:
     """Raises if `device` cannot hold its stages with `least` tokens."""
     needs = Needs.together([s.needs for s, other in zip(folder.stages, devices, strict=True) if other == device])
-    supply = device.supply()
+    needs, supply = needs.on(device.kind), device.supply()
 
     def need(length: int) -> int:
         return needs.total(length, prompt_step(device.kind, length))
@@ -46,7 +46,14 @@ def cache_budget(folder: Folder, devices: Sequence[Device], device: Device, cont
 
 
 def load(
-    folder: Folder, ways: Iterable[list[Device]], context: int, least: int | None, threads: int, *, genai: bool
+    folder: Folder,
+    ways: Iterable[list[Device]],
+    context: int,
+    least: int | None,
+    threads: int,
+    *,
+    genai: bool,
+    batches: bool,
 ) -> Loaded:
     """`least` is the longest sequence that is known to be wanted."""
     faults: list[str] = []
@@ -58,7 +65,7 @@ def load(
             budget = min(cache_budget(folder, devices, device, context, wanted) for device in set(devices))
             if genai or devices[0].kind == "dml":
                 return Loaded(GenaiBackend(folder, devices[0], threads), devices, budget, faults)
-            return Loaded(OrtBackend(folder, devices, threads), devices, budget, faults)
+            return Loaded(OrtBackend(folder, devices, threads, batches=batches), devices, budget, faults)
         except CannotStart as error:
             faults.append(str(error))
     raise CannotStart("\n".join(faults))

@@ -74,7 +74,7 @@ class Model:
         self.tokenizer, self.context = tokenizer or Tokenizer(folder.path), context or folder.context
         self.threads = threads or physical_cores()
         ways = placements(folder, provider, device_id, devices)
-        loaded = load(folder, ways, self.context, context, self.threads, genai=genai)
+        loaded = load(folder, ways, self.context, context, self.threads, genai=genai, batches=max_batch > 1)
         self.devices, self.passed_over, self._backend = loaded.devices, loaded.passed_over, loaded.backend
         self.context = min(self.context, loaded.budget)
         self._short_of_memory = self.context < (context or folder.context)
@@ -172,7 +172,8 @@ class Chat:
         for start in range(0, len(self.turns) + 1, 2):
             messages = [*self._system, *self.turns[start:], question]
             tokens = self._model.tokenizer.encode_chat(messages)
-            if len(tokens) + asked <= self._model.context:
+            # Once some must go, more do, since each such turn has to read the whole history again.
+            if len(tokens) + asked <= self._model.context * (0.7 if start else 1):
                 break
         generation = self._model.stream(messages, repeatable=False, **self._options)
         self.turns, self.forgotten = self.turns[start:], self.forgotten + start // 2

@@ -52,6 +52,10 @@ class Needs:
     def together(cls, stages: Sequence["Needs"]) -> "Needs":
         return replace(stages[0], weights=sum(s.weights for s in stages), cache=sum(s.cache for s in stages))
 
+    def on(self, kind: str | None) -> "Needs":
+        """The CPU provider lays quantized weights out anew, with a sum for each block."""
+        return self if kind in ("cuda", "dml") else replace(self, weights=self.weights * 5 // 4)
+
     def working(self, step: int, context: int) -> int:
         """For a step of that many tokens."""
         return _RUNTIME + step * (self.activations + self.scores * context)

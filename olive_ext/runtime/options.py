@@ -20,6 +20,7 @@ TopP = Annotated[float, Field(ge=0, le=1)]
 Repetition = Annotated[float, Field(ge=0.01, le=100)]
 Penalty = Annotated[float, Field(ge=-100, le=100)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+Biases = Annotated[dict[TokenId, Penalty], Field(max_length=1024)]
 Words = Annotated[
     list[Annotated[str, Field(max_length=256)]],
     Field(max_length=256),
@@ -40,7 +41,7 @@ class Options(BaseModel):
     repetition_penalty: Repetition = 1
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
-    logit_bias: dict[TokenId, Penalty] = {}
+    logit_bias: Biases = {}
     seed: Seed | None = None
     stop_words: Words = []
     keep_stop_word: bool = False

@@ -13,12 +13,12 @@ _FED = {"input_ids", "attention_mask", "position_ids", "use_cache_branch", PREFI
 
 
 class OrtBackend:
-    def __init__(self, folder: Folder, devices: Sequence[Device], threads: int) -> None:
+    def __init__(self, folder: Folder, devices: Sequence[Device], threads: int, *, batches: bool) -> None:
         self._width = folder.width
         self._stages: list[Session] = []
         known = set(_FED)
         for stage, device in zip(folder.stages, devices, strict=True):
-            session = open_session(stage.graph, device, threads, alone=len(devices) == 1)
+            session = open_session(stage.graph, device, threads, alone=len(devices) == 1, batches=batches)
             in_place = IN_PLACE in session.get_modelmeta().custom_metadata_map
             opened = (
                 BufferSession(session, folder.head_size, device) if in_place else Session(session, folder.head_size)
@@ -31,6 +31,7 @@ class OrtBackend:
             raise OliveExtError(f"The model in {folder.path} has no output named logits, so it cannot generate.")
         self.resumes = all(isinstance(stage, BufferSession) for stage in self._stages)
         self.swaps = all(device.kind == "cpu" for device in devices)
+        self._takes_positions = any("position_ids" in stage.inputs for stage in self._stages)
         self.takes_prefix = PREFIX in self._stages[0].inputs
 
     def resize(self, rows: int, length: int, held: Sequence[int]) -> None:
@@ -42,14 +43,15 @@ class OrtBackend:
             stage.swap(rows, held)
 
     def run(self, first: int, tokens: np.ndarray, lengths: np.ndarray, prefix: np.ndarray | None) -> np.ndarray:
-        (rows, count), ends = tokens.shape, lengths[:, None]
-        values = {
-            "input_ids": tokens,
-            "attention_mask": np.arange(lengths.max()) < ends,
-            "position_ids": ends + np.arange(-count, 0),
-            "use_cache_branch": lengths[:1] > count,
-            PREFIX: np.empty((rows, 0, self._width)) if prefix is None else prefix[None],
-        }
+        (rows, count), wanted = tokens.shape, self._stages[0].inputs
+        mask = np.ones((1, lengths[0]), np.int64) if rows == 1 else np.arange(lengths.max()) < lengths[:, None]
+        values = {"input_ids": tokens, "attention_mask": mask}
+        if self._takes_positions:
+            values["position_ids"] = lengths[:, None] + np.arange(-count, 0)
+        if "use_cache_branch" in wanted:
+            values["use_cache_branch"] = lengths[:1] > count
+        if PREFIX in wanted:
+            values[PREFIX] = np.empty((rows, 0, self._width)) if prefix is None else prefix[None]
         for stage in self._stages:
             values |= stage.run(first, values)
         return values["logits"][:, -1]

@@ -1,5 +1,6 @@
 """Chooses one sequence's tokens from its logits, with random numbers of its own."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -31,10 +32,8 @@ class Sampler:
         self._counts: dict[int, int] = {}
 
     def scores(self, logits: np.ndarray) -> np.ndarray:
-        """A copy of the logits with the penalties applied."""
-        options, scores = self._options, logits.astype(np.float32)
-        if not np.isfinite(scores.max()):
-            raise OliveExtError("The model's logits are not finite. If it is float16, build it with llama_v2_cpu.")
+        """The logits with the penalties applied, in place if they are float32."""
+        options, scores = self._options, logits.astype(np.float32, copy=False)
         if options.repetition_penalty != 1:
             seen = np.fromiter(self._seen, np.int64)
             scores[seen] *= np.where(scores[seen] > 0, 1 / options.repetition_penalty, options.repetition_penalty)
@@ -47,8 +46,10 @@ class Sampler:
 
     def choose(self, scores: np.ndarray) -> int:
         best = int(scores.argmax())
-        if scores[best] == -np.inf:
-            raise OliveExtError("The bad words rule out every token.")
+        if not math.isfinite(scores[best]):  # argmax finds a NaN first
+            if scores[best] < 0:
+                raise OliveExtError("The bad words rule out every token.")
+            raise OliveExtError("The model's logits are not finite. If it is float16, build it with llama_v2_cpu.")
         if self._greedy:
             return best
         total = np.cumsum(shares(scores, self._temperature, self._options.top_k, self._options.top_p), dtype=np.float64)

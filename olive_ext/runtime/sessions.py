@@ -1,6 +1,8 @@
 """One graph in ONNX Runtime, with the cache of its layers."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,20 @@ _PAST, _PRESENT = "past_key_values", "present"
 Values = dict[str, np.ndarray]
 
 
-def open_session(graph: Path, device: Device, threads: int, *, alone: bool) -> Any:
+@contextmanager
+def _plain_attention(wanted: bool) -> Iterator[None]:
+    """The CPU's flash attention takes sequences of different lengths in turn, which makes a full batch slower."""
+    name = "ORT_GQA_DISABLE_FLASH_ATTENTION"  # read when a session is made
+    ours = wanted and name not in os.environ
+    os.environ.update({name: "1"} if ours else {})
+    try:
+        yield
+    finally:
+        if ours:
+            del os.environ[name]
+
+
+def open_session(graph: Path, device: Device, threads: int, *, alone: bool, batches: bool) -> Any:
     runtime, name = import_onnxruntime(), PROVIDER_NAMES[device.kind]
     assert runtime is not None
     options = runtime.SessionOptions()
@@ -29,7 +44,7 @@ def open_session(graph: Path, device: Device, threads: int, *, alone: bool) -> A
     if device.kind == "cuda":
         provider = name, {"device_id": device.index, "arena_extend_strategy": "kSameAsRequested"}
     try:
-        with quietly():
+        with quietly(), _plain_attention(batches and device.kind == "cpu"):
             if device.kind == "cuda":
                 runtime.preload_dlls()
             session = runtime.InferenceSession(str(graph), options, providers=[provider], enable_fallback=0)
@@ -74,7 +89,7 @@ class Session:
         raise AssertionError("there is one row")
 
     def run(self, first: int, values: Mapping[str, np.ndarray]) -> Values:
-        cache = self._cache if values["use_cache_branch"][0] else self._empty
+        cache = self._cache if values["attention_mask"].size > values["input_ids"].size else self._empty
         presents = [name.replace(_PAST, _PRESENT) for name in cache]
         results = self._session.run([*self.outputs, *presents], self._typed(values) | cache)
         self._cache = dict(zip(cache, results[len(self.outputs) :], strict=True))
@@ -88,11 +103,14 @@ class BufferSession(Session):
         super().__init__(session, head_size)
         self._place = device.kind, device.index
         self._bindings: dict[tuple[int, int], Any] = {}
+        self._last: tuple[Any, tuple[int, ...], Values] = None, (), {}
+        """The binding and the shape of the last step, with the results that are still bound."""
 
     def resize(self, rows: int, length: int, held: Sequence[int]) -> None:
         runtime = import_onnxruntime()
         assert runtime is not None
         self._bindings.clear()
+        self._last = None, (), {}
         for name, empty in self._empty.items():  # one at a time, so that the cache is never held twice
             buffer = np.zeros((rows, empty.shape[1], length, empty.shape[3]), empty.dtype)
             old = self._cache[name].numpy() if any(held) else buffer
@@ -121,12 +139,18 @@ class BufferSession(Session):
         return self._bindings[first, rows]
 
     def run(self, first: int, values: Mapping[str, np.ndarray]) -> Values:
-        binding, feed = self._binding(first, len(values["input_ids"])), self._typed(values)
+        """The results last until the next step, which overwrites them if it has the same shape."""
+        shape, feed = values["input_ids"].shape, self._typed(values)
+        binding = self._binding(first, shape[0])
         for name, value in feed.items():
             binding.bind_cpu_input(name, value)
+        if self._last[:2] == (binding, shape):
+            self._session.run_with_iobinding(binding)
+            return self._last[2]
+        earlier, self._last = self._last[0], (None, (), {})
+        for name in self.outputs:  # which frees the result, and lets the next one have another shape
+            (earlier or binding).bind_output(name)
         self._session.run_with_iobinding(binding)
         found = binding.get_outputs_as_ortvaluevector()
-        results = {name: found[index].numpy().copy() for index, name in enumerate(self.outputs)}
-        for name in self.outputs:  # which frees the result, and lets the next one have another shape
-            binding.bind_output(name)
-        return results
+        self._last = binding, shape, {name: found[index].numpy() for index, name in enumerate(self.outputs)}
+        return self._last[2]

@@ -30,7 +30,7 @@ def _results(backend: Backend, size: int, others: int = 0) -> set[bytes]:
     steps = []
     for length, token in enumerate(_TOKENS, 1):
         lengths = np.array([length, *[length + others] * (size - 1)])
-        steps.append(backend.run(0, np.full((size, 1), token), lengths, None))
+        steps.append(backend.run(0, np.full((size, 1), token), lengths, None).copy())
     return {row.tobytes() for row in np.concatenate(steps, axis=1)[: 1 if others else size]}
 
 

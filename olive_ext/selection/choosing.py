@@ -64,6 +64,13 @@ class Choice:
 def _nearest_miss(choice: Choice, limits: Limits) -> str:
     if not choice.misses:
         return f"Every candidate failed. The last: {choice.ranked[-1].failure}"
+    preferred = choice.group.axes[limits.budget.prefer]
+    if not any(preferred in one.figures for one in choice.ranked):
+        why = absence(choice.ranked[0], preferred).reason
+        return (
+            f"No candidate can be ranked by {limits.budget.prefer}: for '{choice.ranked[0].label}', {why}. "
+            "A search such as llama_v2_search measures its candidates; --prefer size needs no measuring."
+        )
     place = min(choice.misses, key=lambda place: sorted((miss.ratio for miss in choice.misses[place]), reverse=True))
     label = choice.ranked[place].label
     return f"Nothing fits ({limits.describe()}). The nearest miss is '{label}': {choice.status(place)}."

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from typing import Any
 
 from fastapi import Request
@@ -49,7 +50,8 @@ class Exchange:
                 generation.on_change = lambda: None
                 metrics.record(generation)
             if streamed or generation.finish_reason:
-                loop.call_soon_threadsafe(self._changed.set)
+                with suppress(RuntimeError):  # the server has shut down
+                    loop.call_soon_threadsafe(self._changed.set)
 
         generation.on_change = on_change
 
@@ -91,9 +93,11 @@ class Desk:
         self.service.submit(generation)
 
         async def watch() -> None:
-            while (await request.receive())["type"] != "http.disconnect":  # which also follows a finished reply
-                pass
-            generation.cancel()
+            try:
+                while (await request.receive())["type"] != "http.disconnect":  # which also follows a finished reply
+                    pass
+            finally:
+                generation.cancel()
 
         self._watchers.add(watcher := asyncio.create_task(watch()))
         watcher.add_done_callback(self._watchers.discard)

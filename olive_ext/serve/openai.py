@@ -33,7 +33,7 @@ class _Request(Fields):
     top_p: options.TopP = 1
     presence_penalty: options.Penalty = 0
     frequency_penalty: options.Penalty = 0
-    logit_bias: dict[options.TokenId, options.Penalty] = {}
+    logit_bias: options.Biases = {}
     seed: options.Seed | None = None
     stop: options.Words = []
     stream: bool = False
@@ -117,7 +117,9 @@ class ChatCompletion(_Request):
     }
     id_prefix: ClassVar[str] = "chatcmpl"
 
-    messages: list[Annotated[_Message, BeforeValidator(_without_empty)]] = Field(min_length=1, fail_fast=True)
+    messages: list[Annotated[_Message, BeforeValidator(_without_empty)]] = Field(
+        min_length=1, max_length=10_000, fail_fast=True
+    )
     max_completion_tokens: options.Count | None = None
 
     def prepare(self, model: Model) -> Generation:

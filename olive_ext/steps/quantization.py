@@ -131,7 +131,7 @@ class StreamingQuantization(Transform):
             chosen = scheme.codings(graph, list(filter(self._chosen, find_sites(graph))), context.comparer)
             if self.calibration or self.target_size:
                 chosen |= self._calibrated(draft, graph, chosen, scheme, context)
-            quantize(graph, chosen, scheme.accuracy_level, pack=provider.packs_projections)
+            quantize(graph, chosen, scheme.accuracy_level, streamline=provider.streamlines)
             codings.update(chosen.values())
         if not codings:
             raise OliveExtError(

@@ -58,6 +58,7 @@ class StreamingSplitModel(Transform):
     """Cuts a decoder between layers, by the memory of each device that is to run it."""
 
     twin_of: ClassVar[str] = "SplitModel"
+    cannot_honour: ClassVar[dict[str, str]] = {"split_assignments": "'budgets' decide where the cuts go"}
 
     budgets: list[Size] = Field(
         default=[], min_length=2, validate_default=True, description="Each stage's memory, such as 22GiB, in order."

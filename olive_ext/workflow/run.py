@@ -32,17 +32,22 @@ def builder_for(workflow: Workflow) -> Builder:
     return Builder(workflow.provider, Cache(workflow.cache), workflow.max_memory, workflow.clean_cache, shared)
 
 
+def forecast(workflow: Workflow, builder: Builder, context: int | None = None) -> Report:
+    """For a search it covers the first candidate, which may fail like any other without ending the run."""
+    try:
+        return preflight(workflow, builder, context)
+    except OliveExtError:
+        if not workflow.is_search or len(workflow.steps) == 1:
+            raise
+        return preflight(replace(workflow, steps=workflow.steps[:-1]), builder, context)
+
+
 def admit(workflow: Workflow, builder: Builder) -> Report:
     """The preflight at the start of every run, which raises if the run cannot fit."""
     say(f"Planning {workflow.name} for {workflow.provider.title}: {workflow.source.location}")
-    if workflow.is_search:  # each candidate is checked in its turn, and the first may fail like any other
-        try:
-            return preflight(workflow, builder)
-        except OliveExtError:
-            if len(workflow.steps) == 1:
-                raise
-            return preflight(replace(workflow, steps=workflow.steps[:-1]), builder)
-    report = preflight(workflow, builder)
+    report = forecast(workflow, builder)
+    if workflow.is_search:  # each candidate is checked in its turn
+        return report
     report.require_fit()
     say(f"Preflight: up to {format_size(report.memory)} of memory and {format_size(report.disk)} of disk. It fits.")
     return report
