@@ -288,3 +288,16 @@ def test_a_real_model_moved_elsewhere_generates_in_genai(tmp_path):
     assert logit_error(exact, model) < 1e-4
     assert decoding.without_end(decoding.genai_tokens(exact, prompt, 12)) == decoding.torch_tokens(model, prompt, 12)
     shutil.rmtree(exact)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gemma2", "granite"])
+def test_streamlining_for_the_cpu_changes_no_logit(family, monkeypatch):
+    made = checkpoints.make("source", family, head_dim=32, intermediate_size=104)
+    passes = CONVERT, OPTIMIZE, QUANTIZE | {"accuracy_level": 0}
+    ids, mask = decoding.tokens(length=12), (np.arange(12) < [[12], [7]]).astype(np.int64)
+    streamlined = build(made.path, *passes)
+    for name in ("absorb_scales", "find_trios", "pick_early"):
+        monkeypatch.setattr(f"olive_ext.graph.quantize.{name}", lambda *_: ())
+    plain = build(made.path, *passes, output="plain")
+    assert decoding.operators(streamlined)["Mul"] < decoding.operators(plain)["Mul"]
+    assert error(*(decoding.Stepper(folder, 2).step(ids, mask) for folder in (streamlined, plain))) < 1e-5

@@ -18,6 +18,7 @@ from olive_ext.errors import OliveExtError
 from olive_ext.passes.conversion import StreamingOnnxConversion
 from olive_ext.passes.optimization import StreamingOrtTransformersOptimization
 from olive_ext.passes.quantization import StreamingQuantization
+from olive_ext.stamps import stamps_named_in
 from olive_ext.steps.registry import TRANSFORMS
 from support import decoding
 from support.decoding import logit_error, operators
@@ -102,6 +103,15 @@ def test_a_cached_model_that_lost_its_data_is_built_again(llama):
     for data in Path(".olive-cache").rglob("*.data"):
         data.unlink()
     assert contents(build(llama.path, CONVERT, RTN | {"save_as_external_data": True}, output="again")) == before
+
+
+def test_a_file_deep_in_a_named_folder_is_part_of_the_key():
+    file = Path("data/train/part.txt")
+    file.parent.mkdir(parents=True)
+    file.write_text("one")
+    before = list(stamps_named_in({"data_config": {"data_dir": "data"}}))
+    file.write_text("two")
+    assert list(stamps_named_in({"data_config": {"data_dir": "data"}})) != before
 
 
 def test_a_misspelled_or_rejected_stock_option(llama):

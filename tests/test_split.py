@@ -101,6 +101,5 @@ def test_the_preflight_proposes_a_split_that_builds(long_llama, monkeypatch, car
     monkeypatch.setattr(report, "memory_supplies", lambda: [report.Supply(GIB, "RAM")])
     verdict = report.preflight(workflow, builder_for(workflow), **asked).running.verdict
     assert f"`--devices {expected}`" in verdict
-    budgets = re.search(r"--split (\S+)`", verdict)[1].split(",")
-    staged = build(long_llama.path, CONVERT, HALF, QUANTIZE, split(2, budgets=budgets, **asked), provider="CUDA")
-    assert len(read_folder(staged).stages) == 2
+    first, _ = read_folder(run("llama_v2_cuda", long_llama.path, split=re.search(r"--split (\S+)`", verdict)[1])).stages
+    assert first.needs.total(640, 128) + 999 * 640 * first.needs.cache < 360 * MIB

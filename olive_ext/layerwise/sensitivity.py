@@ -17,6 +17,7 @@ from olive_ext.layerwise.products import Algebra, Rank, input_name
 from olive_ext.layerwise.quality import log_softmax
 from olive_ext.quant import awq
 from olive_ext.quant.blockwise import Grid, dequantized, round_to_grid
+from olive_ext.quant.gptq import energy_floor
 
 Stream = dict[str, np.ndarray]
 _TOKENS = 256
@@ -40,7 +41,7 @@ def _normed(ranked: Ranked, rank: int) -> str | None:
 def _rounded(matrix: np.ndarray, features: np.ndarray, grids: Sequence[Grid]) -> tuple[np.ndarray, np.ndarray]:
     """The matrix on the first grid, and each grid's error as a share of the first's."""
     energy = np.square(features.reshape(-1, matrix.shape[1]).astype(np.float32)).mean(0)
-    energy += np.median(energy) * 1e-3 + 1e-20
+    energy += energy_floor(np.median(energy))
     rows = awq.sample_rows(matrix)
     factors = awq.best_input_scale(rows, grids[0], energy)[0].astype(np.float32)
     rows, energy = rows / factors, energy * np.square(factors)

@@ -66,14 +66,16 @@ def _proposed_split(draft: Draft, cards: Sequence[Gpu], ram: Supply, context: in
     devices = [*((f"cuda:{gpu.index}", gpu.memory) for gpu in cards), ("cpu", ram.bytes)]
     budgets = [int(_USABLE * memory) // MIB * MIB for _, memory in devices]
     try:
-        splitter = Splitter(draft, context, batch)
+        splitter, usual = Splitter(draft, context, batch), Splitter(draft, None, 1)
     except OliveExtError:
         return None
     for count in range(2, len(devices) + 1):
         try:
-            splitter.ranges(budgets[:count])
+            ranges = splitter.ranges(budgets[:count])
         except OliveExtError:
             continue
+        if (context, batch) != (usual.context, 1):  # --split counts the usual cache, and must cut in the same places
+            budgets = [-(-usual.need(*layers) // MIB) * MIB for layers in ranges]
         return Split(budgets[:count], [name for name, _ in devices[:count]])
     return None
 

@@ -16,6 +16,11 @@ _PANEL = 128
 _LANES = 256
 
 
+def energy_floor(median: Any) -> Any:
+    """What is added to each feature's energy, so that one that the text never woke still counts."""
+    return median * 1e-3 + 1e-20
+
+
 def damping_for(width: int, tokens: int) -> float:
     """The fewer tokens there are for each feature, the less their correlations are believed."""
     return min(0.25 + 0.5 * width / tokens, 2.0)
@@ -35,7 +40,7 @@ class Curvature:
         energy = moments.diagonal().clone()
         backwards = energy.argsort(stable=True)
         moments = moments.index_select(0, backwards).index_select(1, backwards)
-        floor = energy.median() * 1e-3 + 1e-20
+        floor = energy_floor(energy.median())
         while True:
             moments.diagonal().copy_(energy[backwards] * (1 + damping) + floor)
             lower, failed = torch.linalg.cholesky_ex(moments)
