@@ -14,6 +14,7 @@ from olive_ext.preflight.report import preflight
 from olive_ext.quant import gptq
 from olive_ext.quant.allocation import allocate
 from olive_ext.quant.blockwise import Grid, round_to_grid
+from olive_ext.workflow.file import find_workflow, read_workflow
 from olive_ext.workflow.run import builder_for
 from support import checkpoints, decoding
 from support.workflows import CONVERT, HALF, OPTIMIZE, QUANTIZE, build, contents, document, run, workflow_of
@@ -106,7 +107,9 @@ def test_the_shipped_workflows(uneven, workflow):
     loaded = workflow_of(workflow, uneven.path)
     report = preflight(loaded, builder_for(loaded))
     assert report.plan.context.memory > 0 and not Path(".olive-cache").exists()
-    folder, usual = run(workflow, uneven.path), run(workflow.removesuffix("_calibrated"), uneven.path, "usual")
+    plain = read_workflow(find_workflow(workflow))
+    plain["passes"]["quantize"] = QUANTIZE
+    folder, usual = run(workflow, uneven.path), run(plain, uneven.path, "usual")
     assert measured(folder, uneven.path)["kl"].value < 0.7 * measured(usual, uneven.path)["kl"].value
     assert decoding.weight_bytes(folder) == pytest.approx(decoding.weight_bytes(usual), rel=0.03)
     assert all(len(node.input) == 4 for node in decoding.nodes(folder, "MatMulNBits"))

@@ -136,7 +136,7 @@ def test_default_quantization_and_a_tied_head(tmp_path, workflow):
     assert all(len(node.input) == 4 for node in body)
     assert sum(tensor.dims[:1] == [320] for tensor in decoding.graph_of(folder).initializer) == 3
     assert set(head.input[1:]) <= {node.input[0] for node in decoding.nodes(folder, "Gather")}
-    assert logit_error(folder, made.model) < 0.5
+    assert logit_error(folder, made.model) < (0.6 if "cpu" in workflow else 0.5)  # whose blocks are longer
 
 
 @pytest.mark.parametrize("kept", ["lm_head.weight", "model.embed_tokens.weight", "both"])

@@ -6,6 +6,7 @@ from olive_ext.graph.emit import Emitter, recipe_of, sole_maker
 from olive_ext.graph.sites import Site
 from olive_ext.quant.blockwise import Blockwise, Rescaled
 from olive_ext.weights.arrays import FLOAT32
+from olive_ext.weights.recipe import InMemory
 from olive_ext.weights.values import Product
 
 _NORM, _GAINS = "SkipSimplifiedLayerNormalization", 2
@@ -17,7 +18,7 @@ def readers_of_norm(site: Site, by_node: dict[ir.Node, Site]) -> list[Site]:
     norm = x.producer() if x is not None else None
     if x is None or norm is None or norm.op_type != _NORM or x.index() or x.is_graph_output():
         return []
-    plain = len(norm.inputs) == _GAINS + 1 and recipe_of(norm.inputs[_GAINS])
+    plain = len(norm.inputs) == _GAINS + 1 and (gains := norm.inputs[_GAINS]) and gains.is_initializer()
     readers = [by_node.get(node) if index == 0 and node.op_type == "MatMul" else None for node, index in x.uses()]
     return [reader for reader in readers if reader] if plain and all(readers) else []
 
@@ -36,8 +37,8 @@ def absorb_scales(e: Emitter, codings: dict[Site, Blockwise]) -> None:
         readers = readers_of_norm(site, by_node)
         if readers and all(codings[reader].input_scale == scale for reader in readers):
             gains = maker.inputs[_GAINS]
-            recipe = recipe_of(gains)
-            assert gains is not None and recipe is not None
+            assert gains is not None and gains.const_value is not None
+            recipe = recipe_of(gains) or InMemory(gains.const_value.numpy(), gains.name)
             maker.replace_input_with(_GAINS, e.weight(f"{gains.name}_balanced", Product(recipe, scale)))
             for reader in readers:
                 without_scale(reader)
