@@ -9,7 +9,7 @@ from huggingface_hub import snapshot_download
 
 from olive_ext.checkpoints.describe import describe
 
-REAL = {"135M": "HuggingFaceTB/SmolLM2-135M-Instruct", "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
+REAL = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 _LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "torch_dtype": "float16", "hidden_act": "silu"}
 _LLAMA |= {"rms_norm_eps": 1e-5, "rope_theta": 10_000.0, "bos_token_id": 1, "eos_token_id": 2}
 _KEYS = (

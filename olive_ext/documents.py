@@ -86,7 +86,7 @@ def read_settings(path: Path, is_lenient: Callable[[dict[str, Any]], bool] = lam
 def decode_text(data: bytes, name: str) -> str:
     """UTF-8, or UTF-16 as Windows writes it, with its line ends made plain."""
     try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError:
         raise OliveExtError(f"{name} is not Unicode text. Save it as UTF-8.") from None
 

@@ -24,12 +24,15 @@ def answer(folder, *options):
 
 def test_generate_streams_the_answer_alone_and_needs_no_heavy_import(exact):
     options = "--max-tokens", 30, "--temperature", 0.8, "--top-k", 40, "--top-p", 0.9, "--repetition-penalty", 1.2
-    legacy = {"PYTHONPROFILEIMPORTTIME": "1", "PYTHONIOENCODING": "cp1252"}
+    Path("sitecustomize.py").write_text(
+        "import atexit, sys\natexit.register(lambda: print(*sys.modules, file=sys.stderr))"
+    )
+    legacy = {"PYTHONPATH": str(Path.cwd()), "PYTHONIOENCODING": "cp1252"}
     done = command("olive-ext", "generate", exact, "-p", TEXT, *options, "--seed", 3, "--bad-word", "\r", env=legacy)
     sampling = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "repetition_penalty": 1.2, "seed": 3}
     assert done.stdout == Model(exact).generate(TEXT, max_tokens=30, bad_words="\r", **sampling).text + "\n"
     assert "on the CPU" in done.stderr and " a second" in done.stderr
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    imported = set(done.stderr.split())
     assert "onnxruntime" in imported and not imported & {"torch", "olive", "transformers", "onnx_ir", "numba"}
 
 

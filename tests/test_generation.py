@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -278,6 +279,13 @@ def test_a_later_turn_reads_only_what_is_new(smol):
     for _ in range(4):
         "".join(chat.send("Tell me a long story about them. " * 4))
     assert chat.forgotten and chat.last.room <= 256
+
+
+def test_a_dropped_model_is_released_while_its_answers_are_kept(exact):
+    model = Model(exact)
+    answer, backend = model.generate([5], max_tokens=2), weakref.ref(model._backend)
+    del model
+    assert answer.tokens and backend() is None
 
 
 def test_the_cache_is_sized_for_the_request(exact):

@@ -17,7 +17,7 @@ def _from_file(name: str) -> str:
         data = file.read(_MAX_FILE + 1)
     if len(data) > _MAX_FILE:
         raise OliveExtError(f"{name} is larger than {format_size(_MAX_FILE)}, the limit for a prompt.")
-    return decode_text(data, "Standard input" if name == "-" else name).rstrip("\n")
+    return decode_text(data, "Standard input" if name == "-" else name)
 
 
 def read_prompt(text: str | None, file: str | None, ids: str | None, system: str | None, *, raw: bool) -> Any:
@@ -30,7 +30,8 @@ def read_prompt(text: str | None, file: str | None, ids: str | None, system: str
         if wrong := next((number for number in numbers if not re.fullmatch("[0-9]{1,9}", number)), None):
             raise OliveExtError(f"--token-ids takes whole numbers, such as 1,450,7483, and '{wrong}' is none.")
         return list(map(int, numbers))
-    text = _from_file(file) if file is not None else text
+    if file is not None:  # a space at the end may matter to a text that is continued
+        text = _from_file(file).rstrip("\n" if raw else None)
     if not text:
         raise OliveExtError("The prompt is empty.")
     return text if system is None else [{"role": "system", "content": system}, {"role": "user", "content": text}]

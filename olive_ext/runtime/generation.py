@@ -109,6 +109,7 @@ class Generation:
     def finish(self, reason: Finish, error: Exception | None = None) -> None:
         if self.finish_reason is None:
             self.error, self.finish_reason = error, reason
+            self._advance = lambda _: None  # so that a model that is dropped closes its files at once
             self.on_change()
 
     def _choose(self, logits: np.ndarray) -> int:

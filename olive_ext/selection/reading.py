@@ -70,7 +70,7 @@ def _run(file: Path, root: Node, time: float) -> Run:
         machine["id"],
         machine["description"],
         ours.get("provider") or (PROVIDER_NAMES.get(old[2], old[2]) if old else None),
-        ours.get("time") or time or file.stat().st_mtime,
+        float(ours.get("time") or time or file.stat().st_mtime),
         {name: entry["value"] for name, entry in _metrics(root).items()},
     )
 
