@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -90,7 +91,10 @@ def many_through_llama_cpp(root: Path, gguf: Path) -> tuple[float]:
 
 
 def many_through_server(folder: Path, count: int, stream: bool) -> tuple[float]:
-    """The time of the same requests for one token is taken off, which leaves the decoding."""
+    """The time of the same requests for one token is taken off, which leaves the decoding.
+
+    A first round has the cache allocated, as llama.cpp has before it starts its clock.
+    """
 
     async def seconds(port: int, tokens: int) -> float:
         fields = {"max_tokens": tokens, "min_tokens": tokens, "temperature": 0, "stream": stream}
@@ -100,7 +104,7 @@ def many_through_server(folder: Path, count: int, stream: bool) -> tuple[float]:
         return time.perf_counter() - start
 
     with server(folder, THREADS) as (_, port):
-        _, reading, whole = (asyncio.run(seconds(port, tokens)) for tokens in (2, 1, NEW + 1))
+        _, reading, whole = (asyncio.run(seconds(port, tokens)) for tokens in (NEW + 1, 1, NEW + 1))
     return (count * NEW / (whole - reading),)
 
 
@@ -124,7 +128,7 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, required=True, help="with llama-bench and llama-batched-bench built")
     parser.add_argument("--models", nargs="+", default=["135M", "1.7B"])
     parser.add_argument("--rounds", type=int, default=5, help="every runner takes one turn in each; medians are shown")
-    parser.add_argument("--only", default="", help="a part of the rows' names")
+    parser.add_argument("--only", default="", help="a pattern for the rows' names")
     options = parser.parse_args()
     work, root = options.work.absolute(), options.llama_cpp.absolute()
     work.mkdir(parents=True, exist_ok=True)
@@ -143,7 +147,7 @@ def main() -> None:
             "many: llama.cpp": (many_through_llama_cpp, root, gguf),
             "ms to the first token of turns one and two": (later_turn, ours),
         }
-        runners = {title: runner for title, runner in runners.items() if options.only in title}
+        runners = {title: runner for title, runner in runners.items() if re.search(options.only, title)}
         rounds = [[function(*given) for function, *given in runners.values()] for _ in range(options.rounds)]
         for title, results in zip(runners, zip(*rounds, strict=True), strict=True):
             columns = zip(*results, strict=True)

@@ -62,7 +62,7 @@ def survey(settings: dict[str, Any], folder: str, cache: str) -> dict[str, Any]:
 
 def _measure_result(job: Job, workflow: Workflow) -> None:
     """Adds figures to the footprint of a workflow that has no evaluator of ours to take them."""
-    (file,) = workflow.footprints.glob("*.json")
+    file = max(workflow.footprints.glob("*.json"))
     nodes = parse_json(file.read_bytes(), str(file)).values()
     if not any("figures" in node[EXTRA] for node in nodes):
         delivered = next(node for node in reversed(nodes) if node[EXTRA].get("content") == content_of(workflow.output))
