@@ -46,11 +46,11 @@ def main() -> None:
             )
             timed("preflight", "preflight", "llama_v2_cpu", "-m", source)
             timed("run llama_v2_cpu", "run", "llama_v2_cpu", "-m", source, "-o", "out")
+            timed("select -o", "select", "--prefer", "size", "-o", "best")
             timed("inspect", "inspect", "out")
             timed("generate, one token", "generate", "out", "-p", "Hello", "--max-tokens", 1)
             timed("split a built model", "run", "split.json", "-m", "out", "-o", "staged")
             timed("package", "package", "out", "--for", "triton", "-o", "repository")
-            timed("select -o", "select", "--prefer", "size", "-o", "best")
             timed("evaluate, 512 tokens", "evaluate", "out", "--tokens", 512)
             if name != options.models[0]:
                 continue

@@ -37,7 +37,6 @@ def open_session(graph: Path, device: Device, threads: int, *, alone: bool, batc
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     options.enable_mem_pattern = False  # no two steps have the same shapes, and each pattern would be kept for good
-    options.add_session_config_entry("session.prepack.enable_parallel", "1")
     if not alone:  # its idle threads would spin on the cores that the next stage needs
         options.add_session_config_entry("session.force_spinning_stop", "1")
     provider: Any = name
