@@ -17,7 +17,7 @@ def exit_code_of(action: Callable[[], int | None], *, debug: bool = False) -> in
     try:
         return action() or 0
     except KeyboardInterrupt:
-        complain("Interrupted. The output folder holds no partial model.")
+        complain("Interrupted. No output folder holds a partial model.")
         return INTERRUPTED
     except Exception as error:
         if debug or os.environ.get(DEBUG) == "1":

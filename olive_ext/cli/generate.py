@@ -23,7 +23,7 @@ def announce(model: Model) -> None:
         remark(fault)
     remark(f"Running {model.folder.path} on {model.place}.")
     if model.folder.built_for in ("cuda", "dml") and all(device.kind == "cpu" for device in model.devices):
-        remark("It was built for a GPU. On the CPU, a build by llama_v2_cpu is several times faster.")
+        remark("It was built for a GPU. On the CPU, a build by llama_v2_cpu is many times faster.")
 
 
 def _speak_unicode() -> None:

@@ -68,7 +68,7 @@ def preflight(
     batch: Annotated[int, typer.Option(min=1, help="Sequences that it will run at once.")] = 1,
     as_json: Json = False,
 ) -> None:
-    """Show what a workflow needs beside what this machine has, without building.
+    """Show what a workflow needs, beside what this machine has.
 
     Example: olive-ext preflight llama_v2_dml -m HuggingFaceTB/SmolLM2-1.7B-Instruct --context 8192
     """
@@ -114,7 +114,7 @@ def evaluate(
     cache_dir: CacheDir = Path(".olive-cache"),
     as_json: Json = False,
 ) -> None:
-    """Measure a model's quality, or its speed, against its checkpoint.
+    """Measure quality, or speed, against the checkpoint.
 
     Example: olive-ext evaluate out --reference HuggingFaceTB/SmolLM2-135M-Instruct
     """

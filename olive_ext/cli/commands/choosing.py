@@ -82,7 +82,7 @@ def report(
     machine: Machine = None,
     provider: Provider = None,
 ) -> None:
-    """Write one page, which works offline, of frontiers, costs and trends.
+    """Write an offline page of frontiers, costs and trends.
 
     Example: olive-ext report footprints -o report.html
     """
@@ -101,7 +101,7 @@ def nightly(
         bool, typer.Option("--accept", help="Promote a model even if it is worse than the last.")
     ] = False,
 ) -> None:
-    """Build, measure and promote a matrix of models and workflows, unattended.
+    """Build, measure and promote many models, unattended.
 
     Example: olive-ext nightly jobs.json
     """
