@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from olive_ext.runtime import Model
 from olive_ext.serve.guard import Access
+from olive_ext.serve.service import Service
 from support.servers import events, served, until
 from support.workflows import command
 
@@ -234,6 +235,15 @@ def test_a_full_queue_refuses_and_a_dropped_connection_frees_its_slot(smol):
             connection.close()
         until(lambda: metric(url, "olive_ext_requests_total", outcome="cancelled") == 3, 10)
         assert requests.post(url + GENERATE, json=ASK).ok and not metric(url, "olive_ext_running_requests")
+
+
+def test_closing_the_service_ends_its_answers_with_an_error(quantized):
+    service = Service(Model(quantized))
+    answers = [service.model.prepare([5], max_tokens=600, end_ids=[]) for _ in range(50)]
+    for answer in answers:
+        service.submit(answer)
+    service.close()
+    assert all(answer.finish_reason for answer in answers) and "shut down" in str(answers[-1].error)
 
 
 def test_the_chat_page_with_a_key(smol, page):

@@ -13,6 +13,7 @@ from olive_ext.runtime import Model, devices
 from olive_ext.runtime.folder import read_folder
 from olive_ext.units import GIB, MIB
 from olive_ext.workflow.run import builder_for
+from olive_ext.workflow.summary import summarize
 from support import checkpoints
 from support.workflows import CONVERT, HALF, OPTIMIZE, QUANTIZE, build, command, run, workflow_of
 
@@ -58,6 +59,7 @@ def test_a_built_folder_is_split_by_budgets_and_served_in_batches(quantized, lon
         return model.max_batch, [one.wait().log_probs for one in started]
 
     assert answers(staged) == answers(quantized)
+    assert summarize(str(staged))["size_bytes"] <= sum(file.stat().st_size for file in staged.iterdir())
     scores = [command("olive-ext", "evaluate", f, "--tokens", 300, "--json").stdout for f in (staged, quantized)]
     assert json.loads(scores[0]) == json.loads(scores[1])
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from olive_ext.cli.generate import announce
 from olive_ext.console import remark
-from olive_ext.serve.app import listen, make_app, make_server
+from olive_ext.serve.app import Server, listen, make_app
 from olive_ext.serve.guard import Access
 from olive_ext.serve.service import MAX_QUEUE, Service, load_for_serving
 
@@ -18,7 +18,7 @@ def run_server(
         announce(model)
         name = name or model.folder.path.resolve().name
         with closing(Service(model, MAX_QUEUE if max_queue is None else max_queue)) as service:
-            server = make_server(make_app(service, name, access))
+            server = Server(make_app(service, name, access), service)
             host = f"[{access.host}]" if ":" in access.host else access.host
             together = f"up to {model.max_batch} requests at once" if model.max_batch > 1 else "one request at a time"
             remark(

@@ -9,10 +9,9 @@ from olive_ext.description import Decoder
 from olive_ext.graph.merge import SWITCH, takes_past
 from olive_ext.graph.providers import Provider
 from olive_ext.runtime.folder import IN_PLACE, PREFIX
+from olive_ext.runtime.needs import USUAL_CONTEXT
 
 _KEY = "olive_ext.decoder"
-DEFAULT_LENGTH = 4096
-"""GenAI allocates a shared cache for `max_length` tokens up front, so the default stays below long contexts."""
 
 
 def record_decoder(model: ir.Model, decoder: Decoder, token_ids: dict[str, Any]) -> None:
@@ -42,7 +41,7 @@ def genai_config(model: ir.Model, filename: str, provider: Provider) -> dict[str
     if any(value.name == PREFIX for value in model.graph.inputs):
         section["decoder"]["inputs"] = {PREFIX: PREFIX}
     search = {
-        "max_length": min(section["context_length"], DEFAULT_LENGTH),
+        "max_length": min(section["context_length"], USUAL_CONTEXT),
         "past_present_share_buffer": IN_PLACE in model.metadata_props,
     }
     return {"model": section, "search": search}

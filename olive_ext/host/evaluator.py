@@ -1,7 +1,6 @@
 """Our measures as Olive evaluators."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, ClassVar
 
 from olive.evaluator.metric_result import MetricResult, SubMetricResult, joint_metric_key
@@ -10,10 +9,9 @@ from olive.evaluator.registry import Registry
 
 from olive_ext.errors import OliveExtError, nearest
 from olive_ext.selection.figures import FIGURES
-from olive_ext.selection.measuring import Method, measure
-from olive_ext.workflow.cache import Cache
+from olive_ext.selection.measuring import Method, measure, score
 from olive_ext.workflow.config import Workflow
-from olive_ext.workflow.evaluation import DEFAULT_TOKENS, evaluate
+from olive_ext.workflow.evaluation import DEFAULT_TOKENS
 from olive_ext.workflow.source import Source, source_at
 
 _OPTIONS = ("reference", "text", "tokens")
@@ -50,11 +48,7 @@ class StreamingQualityEvaluator(OliveEvaluator):
         self._method = Method(source.to_json(), text, tokens, cache_dir)
 
     def evaluate(self, model: Any, metrics: list[Any], device: Any = None, execution_providers: Any = None) -> Any:
-        reference, text, tokens, cache = self._method
-        found = evaluate(
-            Source.of(model.to_json()), Source.of(reference), Path(text) if text else None, tokens, Cache(Path(cache))
-        )
-        return _result(metrics, {name: figure.value for name, figure in found.figures.items()})
+        return _result(metrics, score(model.to_json(), *self._method)["figures"])
 
 
 @Registry.register("StreamingCandidateEvaluator")

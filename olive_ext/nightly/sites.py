@@ -11,8 +11,7 @@ from olive_ext import __version__
 from olive_ext.errors import OliveExtError
 from olive_ext.hardware.machine import memory_supplies
 from olive_ext.isolation import Failed, call_alone
-from olive_ext.runtime.devices import CannotStart, Device, located
-from olive_ext.runtime.folder import PROVIDER_NAMES
+from olive_ext.runtime.devices import CannotStart, Device, located, provider_kind
 from olive_ext.units import format_size
 
 _CONNECT_SECONDS = 30
@@ -50,7 +49,7 @@ def worker_objection(need: int, provider: str, token: str, version: str, dask_wo
     if not Path(token).is_file():
         return f"needs {Path(token).parent} shared under that path"
     try:
-        located(Device(next(kind for kind, name in PROVIDER_NAMES.items() if name == provider)))
+        located(Device(provider_kind(provider)))
     except CannotStart as error:
         return f"needs {provider}: {error}".rstrip(".")
     return _lacks_memory(need, dask_worker.memory_manager.memory_limit)

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from olive_ext.errors import OliveExtError
-from olive_ext.graph.genai import DEFAULT_LENGTH, recorded_decoder
+from olive_ext.graph.genai import recorded_decoder
 from olive_ext.graph.providers import CUDA, Provider
 from olive_ext.hardware.gpus import Gpu
 from olive_ext.hardware.machine import Supply
 from olive_ext.layerwise.stages import cache_bytes, fixed_bytes
 from olive_ext.runtime.folder import STAGES
-from olive_ext.runtime.needs import Needs, prompt_step, setting
+from olive_ext.runtime.needs import USUAL_CONTEXT, Needs, prompt_step, setting
 from olive_ext.steps.base import Draft
 from olive_ext.steps.splitting import Splitter
 from olive_ext.units import MIB, format_size
@@ -86,7 +86,7 @@ def running_need(
     model, in_stages = max(draft.graphs.values(), key=lambda graph: len(graph.graph.inputs)), STAGES in draft.companions
     config = draft.attributes | (recorded_decoder(model) or {})
     longest = setting(config, "context_length", "max_position_embeddings", "n_positions", default=512)
-    context = context or min(longest, DEFAULT_LENGTH)
+    context = context or min(longest, USUAL_CONTEXT)
     graphs = list(draft.graphs.values()) if in_stages else [model]
     caches = [value for graph in graphs for value in graph.graph.inputs if "past" in (value.name or "")]
     item = int(caches[0].dtype.itemsize) if caches and caches[0].dtype else 4

@@ -8,6 +8,8 @@ from olive_ext.units import MIB
 
 CHUNK = 128
 """A prompt is read in pieces that end at multiples of this, so cached pieces equal freshly computed ones."""
+USUAL_CONTEXT = 4096
+"""Where none is given. GenAI allocates a whole context's cache up front, so it stays below long ones."""
 _RUNTIME = 150 * MIB
 
 

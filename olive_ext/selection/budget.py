@@ -12,12 +12,11 @@ from olive_ext.errors import OliveExtError
 from olive_ext.hardware.machine import Supply
 from olive_ext.runtime.devices import TITLES, Device, gpus_for
 from olive_ext.runtime.folder import PROVIDER_NAMES
-from olive_ext.runtime.needs import Needs, prompt_step
+from olive_ext.runtime.needs import USUAL_CONTEXT, Needs, prompt_step
 from olive_ext.selection.candidates import Candidate
 from olive_ext.selection.figures import KL, MEMORY, SIZE, SPEED, shown, title_of
 from olive_ext.workflow.goals import Goal
 
-_USUAL_CONTEXT = 4096
 Limit = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
@@ -56,7 +55,7 @@ def at_context(candidate: Candidate, context: int | None) -> None:
     """Turns its memory into an estimate for that many tokens, or makes it absent."""
     measured, record = candidate.figures.pop(MEMORY, 0), candidate.record
     if "needs" in record:
-        length = context or min(record["context"], _USUAL_CONTEXT)
+        length = context or min(record["context"], USUAL_CONTEXT)
         needs, kind = Needs(**record["needs"]), _kind(candidate)
         at_length, at_timing = (needs.total(n, prompt_step(kind, n)) for n in (length, record["timed_context"]))
         candidate.figures[MEMORY] = at_length + max(measured - at_timing, 0)

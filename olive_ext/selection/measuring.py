@@ -13,7 +13,8 @@ from olive_ext.selection.figures import FIGURES, MEMORY, SIZE
 from olive_ext.selection.timing import NEW_TOKENS, PROMPT_TOKENS
 from olive_ext.stamps import files_under
 
-_TIMEOUT = 4 * 3600
+TIMEOUT = 4 * 3600
+"""The seconds after which one measurement is taken to hang."""
 
 
 class Method(NamedTuple):
@@ -44,7 +45,7 @@ def time_alone(path: Path, provider: str) -> dict[str, Any]:
     folder = read_folder(path)
     chosen = provider if len(folder.stages) == 1 else None
     target = "olive_ext.selection.timing:time_model"
-    return dict(call_alone(target, path, chosen, timed_context(folder), timeout=_TIMEOUT))
+    return dict(call_alone(target, path, chosen, timed_context(folder), timeout=TIMEOUT))
 
 
 def _generates(path: Path) -> bool:
@@ -82,7 +83,7 @@ def measure(model: dict[str, Any], provider: str, method: Method) -> dict[str, A
         if MEMORY not in figures:
             figures[MEMORY] = folder.needs.total(timed_context(folder), prompt_step(kind, timed_context(folder)))
             record["estimates"].append(MEMORY)
-        scored = call_alone(f"{__name__}:score", model, *method, timeout=_TIMEOUT)
+        scored = call_alone(f"{__name__}:score", model, *method, timeout=TIMEOUT)
         figures |= scored.pop("figures")
         record |= scored
     except OliveExtError as error:

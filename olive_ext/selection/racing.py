@@ -16,11 +16,11 @@ from olive_ext.privacy import silence_libraries
 from olive_ext.runtime.folder import read_folder
 from olive_ext.runtime.model import Model, encode_prompt, require_room
 from olive_ext.runtime.tokenizer import Tokenizer
+from olive_ext.selection.measuring import TIMEOUT
 from olive_ext.units import MIB
 
 NEW_TOKENS = 48
 MOST_PROMPTS = 1000
-_TIMEOUT = 4 * 3600
 _PROMPTS = (
     "Why is the sky blue?",
     "Write a Python function that merges two sorted lists, and explain its running time.",
@@ -123,7 +123,7 @@ def race(location: str, reference: str | None, texts: list[str]) -> Iterator[tup
     tokenizer, count = Tokenizer(folder.path), min(NEW_TOKENS, folder.context // 2)
     prompts = [encode_prompt(text, tokenizer, folder.context, raw=False)[0] for text in texts]
     require_room(max(map(len, prompts)), count, folder.context)
-    ours = call_alone(f"{__name__}:run_lap", "olive-ext", location, prompts, count, False, timeout=_TIMEOUT)
+    ours = call_alone(f"{__name__}:run_lap", "olive-ext", location, prompts, count, False, timeout=TIMEOUT)
     yield "olive-ext", ours
     for runner in ("PyTorch", "Optimum"):
         if reference is None:
@@ -133,7 +133,7 @@ def race(location: str, reference: str | None, texts: list[str]) -> Iterator[tup
         else:
             try:
                 arguments = runner, reference, prompts, count, "CUDA" in ours["device"]
-                yield runner, call_alone(f"{__name__}:run_lap", *arguments, timeout=_TIMEOUT)
+                yield runner, call_alone(f"{__name__}:run_lap", *arguments, timeout=TIMEOUT)
             except Failed as error:
                 yield (
                     runner,

@@ -1,5 +1,6 @@
 """The whole HTTP application, and running it."""
 
+import asyncio
 import socket
 from pathlib import Path
 from typing import Any
@@ -72,6 +73,13 @@ def listen(access: Access, port: int) -> socket.socket:
     return listener
 
 
-def make_server(app: FastAPI) -> Any:
-    settings: dict[str, Any] = {"log_level": "warning", "lifespan": "off", "ws": "none", "proxy_headers": False}
-    return uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=_GRACE_SECONDS, **settings))
+class Server(uvicorn.Server):
+    def __init__(self, app: FastAPI, service: Service) -> None:
+        settings: dict[str, Any] = {"log_level": "warning", "lifespan": "off", "ws": "none", "proxy_headers": False}
+        super().__init__(uvicorn.Config(app, timeout_graceful_shutdown=2 * _GRACE_SECONDS, **settings))
+        self._service = service
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Answers that are under way get a while to finish, and then an error."""
+        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._service.close)
+        await super().shutdown(sockets)

@@ -8,9 +8,9 @@ from olive_ext.errors import OliveExtError
 from olive_ext.runtime.folder import Folder, read_folder
 from olive_ext.runtime.generation import Generation
 from olive_ext.runtime.model import Model
+from olive_ext.runtime.needs import USUAL_CONTEXT
 
 MAX_BATCH, MAX_QUEUE = 32, 128
-_CONTEXT = 4096
 
 
 class Busy(OliveExtError):
@@ -18,7 +18,7 @@ class Busy(OliveExtError):
 
 
 def usual_context(folder: Folder) -> int:
-    return min(folder.context, _CONTEXT)
+    return min(folder.context, USUAL_CONTEXT)
 
 
 def load_for_serving(

@@ -9,12 +9,12 @@ from olive_ext.checkpoints.checkpoint import Checkpoint
 from olive_ext.companions import Companion
 from olive_ext.documents import Size, dump_json
 from olive_ext.errors import OliveExtError
-from olive_ext.graph.genai import DEFAULT_LENGTH, recorded_decoder
+from olive_ext.graph.genai import recorded_decoder
 from olive_ext.graph.precision import is_float16
 from olive_ext.graph.providers import DIRECTML
 from olive_ext.layerwise.stages import Layers
 from olive_ext.runtime.folder import NO_STAGES_ON_DIRECTML, STAGES, STAGES_FORMAT
-from olive_ext.runtime.needs import CHUNK, Needs
+from olive_ext.runtime.needs import CHUNK, USUAL_CONTEXT, Needs
 from olive_ext.steps.base import SINGLE, Context, Draft, Transform
 from olive_ext.units import format_size
 
@@ -26,7 +26,7 @@ class Splitter:
         model = draft.graphs[SINGLE]
         self.layers, self._config, self._batch = Layers(model), draft.attributes, batch
         self.section = recorded_decoder(model) or {}
-        self.context = context or min(self.section["context_length"], DEFAULT_LENGTH)
+        self.context = context or min(self.section["context_length"], USUAL_CONTEXT)
         self._item = 2 if is_float16(model) else 4
 
     def need(self, start: int, stop: int) -> int:

@@ -58,7 +58,7 @@ def summarize(location: str) -> dict[str, Any]:
     source = source_at(location, prefer_checkpoint=not on_hub or has_weights(open_repository(location)))
     opened = source.open(Comparer(thorough=False))
     model = opened.model
-    size = sum(blob.size for blob in files_used(opened.repositories))
+    size = sum({blob.name: blob.size for blob in files_used(opened.repositories)}.values())  # graphs may share data
     config = model.config if isinstance(model, Checkpoint) else model.attributes
     facts = {"size_bytes": size, **{key: config[key] for key in _SIZES if config.get(key)}}
     if not isinstance(model, Checkpoint):
