@@ -95,6 +95,11 @@ def dump_json(document: Any) -> bytes:
     return (json.dumps(document, indent=2, ensure_ascii=False) + "\n").encode()
 
 
+def listed(value: Any) -> Any:
+    """Lets one text stand where a list of them is expected."""
+    return [value] if isinstance(value, str) else value
+
+
 def describe_invalid(error: ValidationError) -> str:
     """Pydantic's findings on one line."""
     findings = []

@@ -72,16 +72,14 @@ def _print(choice: Choice) -> None:
     say(group.title)
     names = [SIZE, MEMORY, group.axes["quality"], group.axes["speed"], FIRST_TOKEN]
     names = [name for name in names if any(name in one.figures for one in choice.ranked)]
-    order = sorted(
-        range(len(choice.ranked)), key=lambda p: (choice.ranked[p] is not choice.pick, p not in choice.frontier)
-    )
+    places = range(len(choice.ranked))
     rows = [
         ("*" if place in choice.frontier else "", one.label, *map(one.show, names), f"{choice.status(place):.160}")
-        for place in sorted(order[:_MOST_ROWS])
+        for place in sorted(choice.leading(places, _MOST_ROWS))
         for one in [choice.ranked[place]]
     ]
     print_table([("", "candidate", *map(title_of, names), ""), *rows])
-    hidden = f" {len(order) - len(rows)} more are in --json." if len(order) > len(rows) else ""
+    hidden = f" {len(places) - len(rows)} more are in --json." if len(places) > len(rows) else ""
     say(f"* on the Pareto frontier, ~ an estimate, - not measured.{hidden}")
     for note in group.notes:
         say(note)

@@ -11,7 +11,6 @@ from olive_ext.errors import OliveExtError
 from olive_ext.layerwise.products import Algebra, Values
 from olive_ext.quant import awq, gptq
 from olive_ext.quant.blockwise import Rounded, dequantized, pack, round_to_grid
-from olive_ext.quant.gptq import energy_floor
 
 _OUTLIER = 8.0
 """No token counts for more than this many times the usual length. A model's first token can be thousands."""
@@ -60,7 +59,7 @@ def gather_moments(
             second[:first, first : first + _STRIP] = second[first : first + _STRIP, :first].T
         curvature = gptq.Curvature.of(second, gptq.damping_for(len(second), tokens))
     energy = energy.cpu().numpy()
-    return Moments(energy + energy_floor(np.median(energy)), curvature, drift)
+    return Moments(energy + gptq.energy_floor(np.median(energy)), curvature, drift)
 
 
 @dataclass

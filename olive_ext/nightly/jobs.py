@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from olive_ext.documents import Size, describe_invalid, read_settings
+from olive_ext.documents import Size, describe_invalid, listed, read_settings
 from olive_ext.errors import OliveExtError, nearest
 from olive_ext.footprints import file_name
 from olive_ext.selection.budget import Budget
@@ -16,7 +16,7 @@ from olive_ext.units import parse_duration
 MAX_JOBS = 1000
 Share = Annotated[float, Field(ge=0, le=10)]
 Text = Annotated[str, Field(min_length=1)]
-Texts = Annotated[list[Text], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Texts = Annotated[list[Text], BeforeValidator(listed)]
 
 
 class _Strict(BaseModel):

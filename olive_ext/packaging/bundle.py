@@ -114,8 +114,5 @@ def write_package(files: Files, model: Path, output: Path) -> None:
         folder.refuse_clashes(files, model.iterdir())
         if shortfalls := disk_shortfalls([(output, sum(file.size for file in files.values()))]):
             raise OliveExtError(shortfalls[0])
-        with folder.staging() as staging:
-            for name, file in files.items():
-                (staging / name).parent.mkdir(parents=True, exist_ok=True)
-                file.write(staging / name)
+        with folder.staging(files):
             folder.commit({}, {})

@@ -4,13 +4,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from olive_ext.documents import describe_invalid
+from olive_ext.documents import describe_invalid, listed
 from olive_ext.errors import OliveExtError, nearest
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
 
 Count = Annotated[int, Field(ge=1)]
 TokenId = Annotated[int, Field(ge=0)]
@@ -24,7 +19,7 @@ Biases = Annotated[dict[TokenId, Penalty], Field(max_length=1024)]
 Words = Annotated[
     list[Annotated[str, Field(max_length=256)]],
     Field(max_length=256),
-    BeforeValidator(_listed),
+    BeforeValidator(listed),
     AfterValidator(lambda words: [word for word in words if word]),
 ]
 

@@ -10,7 +10,6 @@ from olive_ext.selection.figures import FIGURES, shown
 @dataclass(frozen=True, slots=True)
 class Run:
     file: Path
-    workflow: str
     source: str
     version: str
     """Of the source: its revision on the Hub, or a digest of its files' stamps."""

@@ -68,8 +68,7 @@ def frontiers(choice: Choice) -> list[Chart]:
 
 
 def _leading(choice: Choice) -> list[Candidate]:
-    places = sorted(choice.misses, key=lambda p: (choice.ranked[p] is not choice.pick, p not in choice.frontier))
-    return [choice.ranked[place] for place in places[:_MOST_SERIES]]
+    return [choice.ranked[place] for place in choice.leading(choice.misses, _MOST_SERIES)]
 
 
 def _seconds(node: Node) -> float:

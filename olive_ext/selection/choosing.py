@@ -1,6 +1,6 @@
 """The Pareto frontier of a group, and the pick within a budget."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -53,6 +53,10 @@ class Choice:
     pick: Candidate | None = None
     path: Path | None = None
     reason: str = ""
+
+    def leading(self, places: Iterable[int], count: int) -> list[int]:
+        """Those worth showing when not all can be: the pick, then the frontier, then the rest by rank."""
+        return sorted(places, key=lambda p: (self.ranked[p] is not self.pick, p not in self.frontier))[:count]
 
     def status(self, place: int) -> str:
         candidate = self.ranked[place]

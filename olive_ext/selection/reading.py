@@ -18,7 +18,7 @@ from olive_ext.selection.files import files_of
 from olive_ext.units import MIB, format_size
 
 _MAX_BYTES = 512 * MIB
-_OLD_NAME = re.compile(r"(?:(.*)_)?[a-z]pu-([a-z]+)_(?:pareto_frontier_)?footprints")
+_OLD_NAME = re.compile(r"(?:.*_)?[a-z]pu-([a-z]+)_(?:pareto_frontier_)?footprints")
 _EXCERPTS = re.compile(r"output_footprint\.json|.*pareto_frontier_footprints?\.json")
 """Olive repeats a run's best nodes in these, without their ancestors."""
 _LONGEST_CHAIN = 1000
@@ -64,12 +64,11 @@ def _run(file: Path, root: Node, time: float) -> Run:
     machine = ours.get("machine") or {"id": str(file.parent), "description": "an unknown machine"}
     return Run(
         file,
-        ours.get("workflow") or (old and old[1]) or file.resolve().parent.name,
         f"{source} + {adapter}" if adapter else source,
         (not adapter and ours.get("revision")) or identity,
         machine["id"],
         machine["description"],
-        ours.get("provider") or (PROVIDER_NAMES.get(old[2], old[2]) if old else None),
+        ours.get("provider") or (PROVIDER_NAMES.get(old[1], old[1]) if old else None),
         float(ours.get("time") or time or file.stat().st_mtime),
         {name: entry["value"] for name, entry in _metrics(root).items()},
     )

@@ -104,10 +104,7 @@ class Builder:
 
     def _write(self, plan: Plan, folder: ModelFolder) -> None:
         effort = fit_build(plan, folder.path, self.max_memory)
-        with folder.staging() as staging:
-            for name, companion in plan.draft.companions.items():
-                (staging / name).parent.mkdir(parents=True, exist_ok=True)
-                companion.write(staging / name)
+        with folder.staging(plan.draft.companions) as staging:
             with progress("Writing weights", sum(recipe.nbytes for recipe in plan.layout.recipes)) as advance:
                 digests = plan.layout.write(staging, effort, advance)
             if changed := [blob.name for blob in plan.inputs if blob.has_changed()]:

@@ -16,6 +16,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from olive_ext.companions import Companion
 from olive_ext.console import say
 from olive_ext.documents import dump_json
 from olive_ext.errors import OliveExtError, some
@@ -120,9 +121,13 @@ class ModelFolder:
             )
 
     @contextmanager
-    def staging(self) -> Iterator[Path]:
+    def staging(self, companions: Mapping[str, Companion] | None = None) -> Iterator[Path]:
+        """A folder for the next model, with `companions` already in it."""
         self._new.mkdir(parents=True)
         try:
+            for name, companion in (companions or {}).items():
+                (self._new / name).parent.mkdir(parents=True, exist_ok=True)
+                companion.write(self._new / name)
             yield self._new
         finally:
             self._clear()
