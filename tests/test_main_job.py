@@ -136,7 +136,10 @@ def test_default_quantization_and_a_tied_head(tmp_path, workflow):
     assert all(len(node.input) == 4 for node in body)
     assert sum(tensor.dims[:1] == [320] for tensor in decoding.graph_of(folder).initializer) == 3
     assert set(head.input[1:]) <= {node.input[0] for node in decoding.nodes(folder, "Gather")}
-    assert logit_error(folder, made.model) < (0.6 if "cpu" in workflow else 0.5)  # whose blocks are longer
+    assert logit_error(folder, made.model) < (0.6 if "cpu" in workflow else 0.5)
+    if "cpu" in workflow:  # balanced columns and longer blocks each raise the worst logit of this random model
+        plain = build(made.path, CONVERT, OPTIMIZE, MERGE, QUANTIZE | {"balance_columns": False}, output="plain")
+        assert logit_error(plain, made.model) < 0.5
 
 
 @pytest.mark.parametrize("kept", ["lm_head.weight", "model.embed_tokens.weight", "both"])
