@@ -98,8 +98,10 @@ def test_balancing_helps_where_small_columns_meet_large_features(own_llama):
 
 def test_the_last_mlp_of_a_deep_model_gets_8_bits(tmp_path):
     made = checkpoints.make(tmp_path / "source", "llama", num_hidden_layers=8)
-    products = decoding.nodes(run("llama_v2_dml", made.path), "MatMulNBits")
+    products = decoding.nodes(run("llama_v2_cuda", made.path), "MatMulNBits")
     assert [decoding.attributes(node)["bits"] for node in products] == [4] * 54 + [8] * 3
+    in_planes = [n.name for n in decoding.nodes(run("llama_v2_dml", made.path), "MatMulNBits") if "_1" in n.name]
+    assert [name.split("/")[-2] for name in in_planes] == ["up_proj", "down_proj", "lm_head"]
 
 
 @pytest.mark.parametrize("workflow", ["llama_v2_dml_calibrated", "llama_v2_cpu_calibrated"])
@@ -122,14 +124,15 @@ def test_a_target_size_is_met_and_spent_on_the_sensitive(tmp_path):
     made.edit_tensors(lambda tensors: tensors["model.layers.1.mlp.down_proj.weight"].mul_(0.01))
     sizes, divergences = [], []
     for target in (3_400_000, 4_400_000):
-        folder = build(made.path, CONVERT, HALF, QUANTIZE | {"target_size": target}, provider="Dml")
-        sizes.append(sum(path.stat().st_size for path in folder.iterdir()) / target)
+        folder = build(made.path, CONVERT, HALF, QUANTIZE | {"target_size": target}, provider="CUDA")
+        in_planes = build(made.path, CONVERT, HALF, QUANTIZE | {"target_size": target}, provider="Dml", output="dml")
+        sizes += [sum(path.stat().st_size for path in built.iterdir()) / target for built in (folder, in_planes)]
         divergences.append(measured(folder, made.path)["kl"].value)
     assert all(0.93 < size <= 1 for size in sizes) and divergences[1] < 0.7 * divergences[0]
     faint = [decoding.attributes(n) for n in decoding.nodes(folder, "MatMulNBits") if "layers.1/mlp" in n.name]
     assert [(found["bits"], found["block_size"]) for found in faint] == [(4, 128)] * 3
     with pytest.raises(OliveExtError, match=r"takes at least 2\.\d MiB"):
-        build(made.path, CONVERT, HALF, QUANTIZE | {"target_size": "1MiB"}, provider="Dml")
+        build(made.path, CONVERT, HALF, QUANTIZE | {"target_size": "1MiB"}, provider="CUDA")
 
 
 @pytest.mark.parametrize("damage", [False, True])

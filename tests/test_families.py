@@ -138,9 +138,10 @@ def test_longrope_after_the_switch_and_in_a_long_buffer(tmp_path):
         long = made.model(torch.from_numpy(ids)).logits.numpy()
     # A cache that is filled again past the switch, as generation does.
     assert decoding.error(decoding.Stepper(run("llama_v2_cpu_fp32", made.path), 1).step(ids), long[:, -1:]) < 1e-4
-    # A buffer that reaches past the switch has the long table from its first token.
+    # In a buffer that reaches past the switch, the real length still chooses.
     folder = build(made.path, CONVERT, OPTIMIZE, provider="Dml", output="dml")
-    assert decoding.error(decoding.onnx_logits(folder, ids, buffer=32), long[:, decoding.PROMPT - 1 :]) < 1e-4
+    assert logit_error(folder, made.model, buffer=32) < 1e-4
+    assert decoding.error(decoding.Stepper(folder, 1, 32).step(ids), long[:, -1:]) < 1e-4
 
 
 def test_directml_gets_fused_attention_only_where_it_is_honoured(tmp_path):

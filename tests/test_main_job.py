@@ -109,7 +109,8 @@ def test_a_pair_merges_and_stores_each_weight_once(tmp_path, kv_heads, provider,
 
 def test_a_merged_pair_can_be_optimized_and_quantized(llama):
     folder = build(llama.path, PAIR, MERGE, HALF, QUANTIZE | {"bits": 8}, provider="Dml")
-    assert operators(folder)["MatMulNBits"] == 30
+    products = decoding.nodes(folder, "MatMulNBits")  # in two branches, two planes of four a layer and the head
+    assert [decoding.attributes(node)["bits"] for node in products] == [4] * 2 * 2 * (2 * 4 + 1)
     assert logit_error(folder, llama.model) < 0.1
 
 
@@ -124,7 +125,20 @@ def test_a_single_graph_passes_through_merging(llama, capsys):
     assert "nothing to merge" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("workflow", ["llama_v2_dml", "llama_v2_cpu", "llama_v2_cuda"])
+def test_default_quantization_and_a_tied_head_for_directml(tmp_path):
+    made = checkpoints.make(tmp_path / "source", "llama", tie_word_embeddings=True)
+    folder = run("llama_v2_dml", made.path)
+    onnx.checker.check_model(folder / "model.onnx")
+    products = decoding.nodes(folder, "MatMulNBits")
+    names = [node.name.split("/")[-2] for node in products]
+    assert names == ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"] * 2 + ["lm_head"] * 2
+    assert {(found["bits"], found["K"]) for found in map(decoding.attributes, products)} == {(4, 256)}
+    assert sum(tensor.dims[:1] == [320] for tensor in decoding.graph_of(folder).initializer) == 6
+    assert set(products[-1].input[1:]) <= {node.input[0] for node in decoding.nodes(folder, "Gather")}
+    assert logit_error(folder, made.model) < 0.5
+
+
+@pytest.mark.parametrize("workflow", ["llama_v2_cpu", "llama_v2_cuda"])
 def test_default_quantization_and_a_tied_head(tmp_path, workflow):
     made = checkpoints.make(tmp_path / "source", "llama", tie_word_embeddings=True)
     folder = run(workflow, made.path)
@@ -136,10 +150,7 @@ def test_default_quantization_and_a_tied_head(tmp_path, workflow):
     assert all(len(node.input) == 4 for node in body)
     assert sum(tensor.dims[:1] == [320] for tensor in decoding.graph_of(folder).initializer) == 3
     assert set(head.input[1:]) <= {node.input[0] for node in decoding.nodes(folder, "Gather")}
-    assert logit_error(folder, made.model) < (0.6 if "cpu" in workflow else 0.5)
-    if "cpu" in workflow:  # balanced columns and longer blocks each raise the worst logit of this random model
-        plain = build(made.path, CONVERT, OPTIMIZE, MERGE, QUANTIZE | {"balance_columns": False}, output="plain")
-        assert logit_error(plain, made.model) < 0.5
+    assert logit_error(folder, made.model) < 0.5
 
 
 @pytest.mark.parametrize("kept", ["lm_head.weight", "model.embed_tokens.weight", "both"])
@@ -294,13 +305,14 @@ def test_a_real_model_moved_elsewhere_generates_in_genai(tmp_path):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gemma2", "granite"])
-def test_streamlining_for_the_cpu_changes_no_logit(family, monkeypatch):
+@pytest.mark.parametrize("provider", ["CPU", "Dml"])
+def test_streamlining_changes_no_logit(family, provider, monkeypatch):
     made = checkpoints.make("source", family, head_dim=32, intermediate_size=104)
     passes = CONVERT, OPTIMIZE, QUANTIZE | {"accuracy_level": 0}
     ids, mask = decoding.tokens(length=12), (np.arange(12) < [[12], [7]]).astype(np.int64)
-    streamlined = build(made.path, *passes)
-    for name in ("absorb_scales", "find_trios", "pick_early"):
-        monkeypatch.setattr(f"olive_ext.graph.quantize.{name}", lambda *_: ())
-    plain = build(made.path, *passes, output="plain")
+    streamlined = build(made.path, *passes, provider=provider)
+    for name in ("absorb_scales", "find_packs", "pick_early"):
+        monkeypatch.setattr(f"olive_ext.graph.quantize.{name}", lambda *_, **__: ())
+    plain = build(made.path, *passes, provider=provider, output="plain")
     assert decoding.operators(streamlined)["Mul"] < decoding.operators(plain)["Mul"]
     assert error(*(decoding.Stepper(folder, 2).step(ids, mask) for folder in (streamlined, plain))) < 1e-5

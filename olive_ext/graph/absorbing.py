@@ -1,13 +1,13 @@
-"""Moves a product's input scale into the weights before it, so that no Mul is left to run."""
+"""Moves factors into the weights beside them, so that no Mul is left to run."""
 
 import onnx_ir as ir
 
 from olive_ext.graph.emit import Emitter, recipe_of, sole_maker
 from olive_ext.graph.sites import Site
 from olive_ext.quant.blockwise import Blockwise, Rescaled
-from olive_ext.weights.arrays import FLOAT32
+from olive_ext.quant.prequantized import Repacked
 from olive_ext.weights.recipe import InMemory
-from olive_ext.weights.values import Product
+from olive_ext.weights.values import Product, cast, uncast
 
 _NORM, _GAINS = "SkipSimplifiedLayerNormalization", 2
 
@@ -23,28 +23,52 @@ def readers_of_norm(site: Site, by_node: dict[ir.Node, Site]) -> list[Site]:
     return [reader for reader in readers if reader] if plain and all(readers) else []
 
 
+def _factor(node: ir.Node | None) -> float | None:
+    """What a Mul by a single number multiplies by."""
+    tensor = node.inputs[1].const_value if node and node.op_type == "Mul" and node.inputs[1] is not None else None
+    return float(tensor.numpy()) if tensor is not None and not len(tensor.shape) else None
+
+
+def _absorb_factors(codings: dict[Site, Blockwise], site: Site) -> None:
+    """Take over the Mul by a number before a product, and the one after it."""
+    result, coding, factor = site.node.outputs[0], codings[site], 1.0
+    before = sole_maker(site.node.inputs[0])
+    after = result.consumers()[0] if len(result.uses()) == 1 and not result.is_graph_output() else None
+    for node in (before, after):
+        if node and (number := _factor(node)) and 0 < number < 1 and not node.outputs[0].is_graph_output():
+            assert node.inputs[0] is not None and node.graph is not None
+            factor *= number
+            node.outputs[0].replace_all_uses_with(node.inputs[0])
+            node.graph.remove(node, safe=True)
+    if factor != 1:
+        codings[site] = Rescaled(coding.source, coding.grid, coding, factor=factor, input_scale=coding.input_scale)
+
+
 def absorb_scales(e: Emitter, codings: dict[Site, Blockwise]) -> None:
-    """Only in float32, where no range is at stake."""
     by_node = {site.node: site for site in codings if site.node.op_type == "MatMul"}
 
     def without_scale(site: Site) -> None:
         codings[site] = Rescaled(codings[site].source, codings[site].grid, codings[site])
 
     for site in by_node.values():
+        if not isinstance(codings[site], Repacked):  # whose scales must stay exact
+            _absorb_factors(codings, site)
+    for site in by_node.values():
         scale, x = codings[site].input_scale, site.node.inputs[0]
-        if scale is None or scale.dtype != FLOAT32 or x is None or (maker := x.producer()) is None:
+        if scale is None or x is None or (maker := x.producer()) is None:
             continue
         readers = readers_of_norm(site, by_node)
         if readers and all(codings[reader].input_scale == scale for reader in readers):
             gains = maker.inputs[_GAINS]
             assert gains is not None and gains.const_value is not None
             recipe = recipe_of(gains) or InMemory(gains.const_value.numpy(), gains.name)
-            maker.replace_input_with(_GAINS, e.weight(f"{gains.name}_balanced", Product(recipe, scale)))
+            balanced = cast(Product(uncast(recipe), scale), scale.dtype)
+            maker.replace_input_with(_GAINS, e.weight(f"{gains.name}_balanced", balanced))
             for reader in readers:
                 without_scale(reader)
         elif maker.op_type == "Mul" and sole_maker(x) and (feeder := sole_maker(maker.inputs[1])) in by_node:
             before = codings[by_node[feeder]]
-            if before.source.height == scale.size:
+            if before.source.height == scale.size and not isinstance(before, Repacked):
                 codings[by_node[feeder]] = Rescaled(
                     before.source, before.grid, before, scale, input_scale=before.input_scale
                 )

@@ -21,7 +21,9 @@ def standardize_norms(model: ir.Model) -> None:
             continue
         e.before(node)
         rows = x if x.shape is not None and len(x.shape) == 3 else e("Reshape", x, [1, -1, weight.shape.numpy()[0]])
-        y = lone_norm(e, f"Skip{node.op_type}", rows, node.attributes.get_float("epsilon", 1e-5), weight, *bias)
+        y = lone_norm(
+            e, f"{MICROSOFT}::Skip{node.op_type}", rows, node.attributes.get_float("epsilon", 1e-5), weight, *bias
+        )
         replace(node.outputs[0], y if rows is x else e("Reshape", y, e("Shape", x)))
 
 

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import onnx_ir as ir
 from onnx_ir import Value
 
-from olive_ext.graph.emit import EXACT, Emitter
+from olive_ext.graph.emit import EXACT, Emitter, Operand
 
 _TAG = "olive_ext.block"
 MASKED = -30_000.0
@@ -174,8 +174,8 @@ class LastToken(Block):
         x, tokens, mask = operands
         total = length(e, mask)
         last = e("ArgMax", e.cast(e("Mul", mask, steps(e, total)), ir.DataType.INT32), axis=1)
-        return (self.pick(e, x, e("Sub", last, e("Sub", total, length(e, tokens)))),)
+        places = e("Sub", last, e("Sub", total, length(e, tokens)))
+        return (self.pick(e, x, places, shape_of(e, 1, 1, length(e, x, 2))),)
 
-    def pick(self, e: Emitter, x: Value, places: Value) -> Value:
-        shape = shape_of(e, 1, 1, length(e, x, 2))
+    def pick(self, e: Emitter, x: Value, places: Value, shape: Operand) -> Value:
         return e("GatherElements", x, e("Expand", e("Unsqueeze", e("Max", places, 0), [2]), shape), axis=1)

@@ -8,9 +8,11 @@ from onnx_ir import DataType
 
 from olive_ext.errors import OliveExtError, some
 from olive_ext.graph.emit import MICROSOFT, operator_of
+from olive_ext.graph.placement import capture_faults
 from olive_ext.graph.providers import CPU, Provider
 from olive_ext.graph.types import infer_types
 from olive_ext.privacy import import_onnxruntime
+from olive_ext.runtime.folder import IN_PLACE
 from olive_ext.weights.skeleton import Skeleton, subgraphs
 
 _MAX_IR_VERSION = 13
@@ -26,13 +28,13 @@ def _attention_faults(node: ir.Node, provider: Provider) -> Iterator[str]:
     if not provider.rotates_in_attention:
         if setting("do_rotary", 0):
             yield "ignores do_rotary"
-        if not _has_input(node, 1):
-            yield "needs separate Q, K and V"
         if _has_input(node, 10):
             yield "ignores attention_bias"
         past = node.inputs[3]
         if past is None or not past.is_graph_input() or len(node.outputs) < 2 or not node.outputs[1].is_graph_output():
             yield "needs past and present to be the model's own input and output, in one buffer"
+    if not provider.packed_qkv and not _has_input(node, 1):
+        yield "needs separate Q, K and V"
     if not provider.windows_and_caps:
         if (setting("local_window_size") or -1) > 0:
             yield "ignores local_window_size"
@@ -48,24 +50,26 @@ def _quantized_faults(node: ir.Node, provider: Provider) -> Iterator[str]:
         yield "gives wrong results for blocks over 256"
     if provider.is_gpu and _has_input(node, 5):
         yield "takes no bias"
-    if provider.whole_blocks:
+    if provider.paired_blocks:
         zeros = node.inputs[3] if len(node.inputs) > 3 else None
         if bits not in (4, 8):
             yield "needs 4 or 8 bits"
-        elif width % (block * 8 // bits):
-            yield "needs K to be a whole number of blocks, and an even one at 4 bits"
+        elif width % (2 * block):
+            yield "needs K to be an even number of whole blocks"
         if zeros is None or zeros.dtype != DataType.UINT8:
             yield "needs packed uint8 zero points"
         if _has_input(node, 4):
             yield "takes no g_idx"
 
 
-def _node_faults(node: ir.Node, provider: Provider) -> Iterator[str]:
+def _node_faults(node: ir.Node, provider: Provider, opset: int) -> Iterator[str]:
     operator = operator_of(node)
     if provider.operators is not None and operator != "Constant":
         data = node.inputs[int(operator == "Where")] if node.inputs else None
         if operator not in provider.operators:
             yield "does not exist"
+        elif opset > provider.last_opsets.get(operator, opset):
+            yield f"exists only up to opset {provider.last_opsets[operator]}"
         elif data is not None and data.dtype is not None and data.dtype not in provider.operators[operator]:
             yield f"does not take {data.dtype}"
         if operator == f"{MICROSOFT}::MultiHeadAttention" and node.attributes.get_int("unidirectional"):
@@ -81,11 +85,14 @@ def _node_faults(node: ir.Node, provider: Provider) -> Iterator[str]:
 def provider_faults(model: ir.Model, provider: Provider) -> list[str]:
     infer_types(model)
     faults: dict[str, list[str]] = {}
-    for node in model.graph.all_nodes():
-        for fault in _node_faults(node, provider):
-            faults.setdefault(f"{node.op_type} {fault}", []).append(node.name or "unnamed")
+    opset = model.opset_imports.get("", 0)
+    of_nodes = [(node, fault) for node in model.graph.all_nodes() for fault in _node_faults(node, provider, opset)]
+    if provider.captures and IN_PLACE in model.metadata_props:
+        of_nodes += capture_faults(model)
+    for node, fault in of_nodes:
+        faults.setdefault(f"{node.op_type} {fault}", []).append(node.name or "unnamed")
     found = [f"{fault} ({some(names, 1)})" for fault, names in faults.items()]
-    if (opset := model.opset_imports.get("", 0)) > provider.max_opset:
+    if opset > provider.max_opset:
         found.append(f"opset {opset} is above {provider.max_opset}")
     for name, value in model.graph.initializers.items():
         if provider.max_elements and value.const_value is not None and value.const_value.size > provider.max_elements:

@@ -79,9 +79,7 @@ class _Builder:
             x = e("Reshape", x, [0, -1, heads * decoder.head_size])
         if layer.rope is None:
             return x
-        operands = e.shared(
-            layer.rope, partial(rotary_operands, e, layer.rope, decoder.context, self.positions, self.mask)
-        )
+        operands = e.shared(layer.rope, partial(rotary_operands, e, layer.rope, decoder.context, self.positions))
         rotary = Rotary(heads, decoder.head_size, 2 * len(layer.rope.frequencies))
         return rotary(self.enter(f"{module}_rotary"), x, *operands)[0]
 

@@ -37,6 +37,9 @@ def genai_config(model: ir.Model, filename: str, provider: Provider) -> dict[str
     if section is None or not takes_past(model) or any(value.name == SWITCH for value in model.graph.inputs):
         return None
     providers: list[Any] = [{provider.genai_name: {}}] if provider.genai_name else []
+    cache = next(value.shape for value in model.graph.inputs if value.name == "past_key_values.0.key")
+    assert cache is not None
+    section["decoder"] |= {"num_key_value_heads": cache[1], "head_size": cache[3]}  # the fuser may have widened heads
     section["decoder"] |= {"filename": filename, "session_options": {"provider_options": providers}}
     if any(value.name == PREFIX for value in model.graph.inputs):
         section["decoder"]["inputs"] = {PREFIX: PREFIX}

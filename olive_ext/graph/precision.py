@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from itertools import pairwise
 
 import numpy as np
 import onnx_ir as ir
@@ -10,7 +9,8 @@ from onnx_ir import DataType, Value
 from onnx_ir.passes import common as ir_passes
 
 from olive_ext.graph.blocks import MASKED
-from olive_ext.graph.emit import HEADROOM, WIDE, Emitter, operator_of, prune, recipe_of, subgraphs_of
+from olive_ext.graph.emit import WIDE, Emitter, operator_of, prune, recipe_of, subgraphs_of
+from olive_ext.graph.overflow import widen_stream
 from olive_ext.graph.types import FLOATS, infer_types
 from olive_ext.weights.arrays import FLOAT16_MAX
 from olive_ext.weights.recipe import InMemory
@@ -170,32 +170,9 @@ def lift_constants(model: ir.Model) -> None:
         ir_passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
 
 
-def _add_headroom(model: ir.Model) -> None:
-    """Shrink what enters each marked projection by a power of two, and restore its result in float32."""
-    e = Emitter(model.graph)
-    pairs = [pair for graph in model.graphs() for pair in pairwise(graph) if HEADROOM in pair[0].metadata_props]
-    for node, following in pairs:
-        factor, consumer, place = float(node.metadata_props.pop(HEADROOM)), node, 0
-        feeder = node.inputs[0].producer() if node.inputs[0] is not None else None
-        # The quantizer may have put padding, reordering or scaling in between.
-        while feeder is not None and feeder.op_type in ("Gather", "Mul") and feeder.inputs[0] is not None:
-            if feeder.inputs[1] is None or not feeder.inputs[1].is_initializer():
-                break
-            feeder = feeder.inputs[0].producer()
-        if feeder is not None and feeder.op_type == "Mul" and len(feeder.outputs[0].uses()) == 1:
-            consumer, place = feeder, 1  # the gated product can overflow too, so one of its factors shrinks
-        consumer.replace_input_with(place, e.before(consumer)("Mul", consumer.inputs[place], 1 / factor))
-        uses = list(node.outputs[0].uses())
-        e.before(following).scope = (node.name or "").rpartition("/")[0]
-        with e.marked(WIDE):
-            restored = e("Mul", node.outputs[0], factor)
-        for user, index in uses:
-            user.replace_input_with(index, restored)
-
-
 def to_float16(model: ir.Model, policy: HalfPolicy) -> None:
     if policy.guard:
-        _add_headroom(model)
+        widen_stream(model)
     _convert(model, policy)
 
 

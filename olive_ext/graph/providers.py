@@ -78,12 +78,28 @@ class Provider:
     max_opset: int = 24
     operators: Mapping[str, frozenset[DataType]] | None = field(default=None, compare=False)
     """None where the provider leaves what it lacks to the CPU at little cost."""
+    last_opsets: Mapping[str, int] = field(default_factory=dict, compare=False)
+    """The operators whose newest definition it lacks, each with the last opset at which it has them."""
     max_elements: int | None = None
+    captures: bool = False
+    """Whether a decoder with an in-place cache always runs under graph capture."""
+    splittable: bool = True
     rotates_in_attention: bool = True
+    packed_qkv: bool = True
+    free_split: bool = False
+    """Whether a Split costs nothing, so that any products of one input are best joined."""
+    fused_head_sizes: tuple[int, ...] = ()
+    """If attention is one kernel only at some head sizes, those."""
+    scales_stream: bool = False
+    """Whether float16 is kept from overflowing by a scaled residual stream, instead of one in float32."""
     windows_and_caps: bool = True
     float32_attention: bool = True
-    whole_blocks: bool = False
-    """Whether a quantized row must be whole blocks, with zero points that fill whole bytes."""
+    paired_blocks: bool = False
+    """Whether a quantized row must be an even number of whole blocks, with zero points."""
+    fused_width: int = 1
+    """One token is multiplied without expanding the matrix only if this divides its width."""
+    fused_8_bits: bool = True
+    """Whether that also holds at 8 bits. If not, a decoder's 8-bit matrices are stored as two 4-bit planes."""
     accuracy_level: int = 0
     streamlines: bool = False
     """Whether a quantized decoder gets packed projections, absorbed scales and an early pick of its last token."""
@@ -103,10 +119,20 @@ DIRECTML = Provider(
     "dml",
     max_opset=21,
     operators=_DIRECTML_OPERATORS,
+    last_opsets={"ScatterElements": 17, "ScatterND": 17},
     max_elements=2**32 - 1,
+    captures=True,
+    splittable=False,
     rotates_in_attention=False,
+    packed_qkv=False,
+    free_split=True,
+    fused_head_sizes=(128, 96, 80),
+    scales_stream=True,
     windows_and_caps=False,
-    whole_blocks=True,
+    paired_blocks=True,
+    fused_width=256,
+    fused_8_bits=False,
+    streamlines=True,
 )
 PROVIDERS = {provider.name: provider for provider in (CPU, CUDA, DIRECTML)}
 

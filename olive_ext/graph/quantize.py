@@ -1,6 +1,8 @@
 """Rewrites the products and embeddings of any graph to use blockwise quantized weights."""
 
+import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -8,7 +10,9 @@ from onnx_ir import Value
 
 from olive_ext.graph.absorbing import absorb_scales
 from olive_ext.graph.emit import MICROSOFT, Emitter, prune, replace
-from olive_ext.graph.packing import find_trios
+from olive_ext.graph.genai import recorded_decoder
+from olive_ext.graph.packing import find_packs
+from olive_ext.graph.scheme import Scheme
 from olive_ext.graph.shortcut import pick_early
 from olive_ext.graph.sites import Site
 from olive_ext.quant.blockwise import Blockwise
@@ -16,12 +20,30 @@ from olive_ext.quant.prequantized import ColumnOrder, Repacked
 
 
 class _Quantizer:
-    def __init__(self, model: ir.Model, accuracy_level: int) -> None:
-        self.e, self.accuracy_level = Emitter(model.graph), accuracy_level
+    def __init__(self, model: ir.Model, scheme: Scheme) -> None:
+        self.e, self.scheme = Emitter(model.graph), scheme
 
-    def tensors(self, name: str, coding: Blockwise) -> list[Value]:
-        suffixes = (f"_Q{coding.grid.bits}", "_scales", "_zero_points")
-        return [self.e.weight(name + suffix, part) for suffix, part in zip(suffixes, coding.outputs, strict=True)]
+    def tensors(self, name: str, coding: Blockwise, blocks: int) -> list[list[Value]]:
+        """Of each stored matrix, with rows of that many blocks. A runtime adds the padding as it loads the model."""
+        e, grid = self.e, coding.grid
+        bits, found = 4 if grid.planes else grid.bits, []
+        layouts = dataclasses.replace(grid, bits=bits, blocks=blocks).tensor_layouts(coding.source.height)
+        for plane, parts in zip(("_high", "_low") if grid.planes else ("",), coding.stored, strict=True):
+            names = (f"{name}{plane}_{suffix}" for suffix in (f"Q{bits}", "scales", "zero_points"))
+            stored = [e.weight(*pair) for pair in zip(names, parts, strict=True)]
+            found.append([self.padded(value, shape[1]) for value, (_, shape) in zip(stored, layouts, strict=True)])
+        return found
+
+    def padded(self, value: Value, length: int) -> Value:
+        e, tensor = self.e, value.const_value
+        assert tensor is not None
+        rows, present, *rest = tensor.shape.numpy()
+
+        def make() -> Value:
+            zero = ir.Tensor(np.zeros(1, tensor.dtype.numpy()))
+            return e("Concat", value, e("ConstantOfShape", [rows, length - present, *rest], value=zero), axis=1)
+
+        return value if present == length else e.shared((value, length), make)
 
     def product(self, site: Site, coding: Blockwise) -> Value:
         node, grid, e = site.node, coding.grid, self.e
@@ -30,24 +52,21 @@ class _Quantizer:
             x = e("Transpose", x, perm=[1, 0])
         if coding.input_scale:
             x = e("Mul", x, e.weight(f"{site.name}_input_scale", coding.input_scale))
-        # DirectML needs whole blocks, and the other providers' fast kernels prefer them.
-        inner = grid.blocks * grid.block
+        blocks = self.scheme.padded_blocks(grid)
+        inner = blocks * grid.block
         if isinstance(coding, Repacked) and coding.source.shuffled:
             x = e("Gather", x, e.weight(f"{site.name}_order", ColumnOrder(coding.source, inner)), axis=-1)
         elif inner > width:  # the weights there are zero, so any feature serves as padding
             x = e("Gather", x, np.pad(np.arange(width, dtype=np.int32), (0, inner - width)), axis=-1)
-        product = e.node(
-            f"{MICROSOFT}::MatMulNBits",
-            x,
-            *self.tensors(site.name, coding),
-            K=inner,
-            N=coding.source.height,
-            bits=grid.bits,
-            block_size=grid.block,
-            accuracy_level=self.accuracy_level,
-        )
+        settings: dict[str, Any] = {"K": inner, "N": coding.source.height, "bits": 4 if grid.planes else grid.bits}
+        settings |= {"block_size": grid.block, "accuracy_level": self.scheme.accuracy_level}
+        products = [
+            e.node(f"{MICROSOFT}::MatMulNBits", x, *tensors, **settings)
+            for tensors in self.tensors(site.name, coding, blocks)
+        ]
+        product = e.node("Add", *(plane.outputs[0] for plane in products)) if grid.planes else products[0]
         product.metadata_props.update(node.metadata_props)
-        product.name, node.name = node.name or product.name, None
+        products[0].name, node.name = node.name or products[0].name, None
 
         def times(value: Value | None, attribute: str) -> Value | None:
             factor = node.attributes.get_float(attribute, 1.0)
@@ -58,15 +77,15 @@ class _Quantizer:
         assert y is not None
         return y if bias is None else e("Add", y, times(bias, "beta"))
 
-    def embedding(self, site: Site, coding: Blockwise) -> Value:
+    def embedding(self, site: Site, coding: Blockwise, *, tied: bool) -> Value:
         """Looks up rows of MatMulNBits' own tensors with operators that every provider has."""
         e, grid, indices = self.e, coding.grid, site.node.inputs[1]
-        flat = e("Reshape", indices, [-1])
-        codes, scales, zeros = (e("Gather", table, flat) for table in self.tensors(site.name, coding))
+        blocks = self.scheme.padded_blocks(grid) if tied else grid.blocks
+        flat, bits = e("Reshape", indices, [-1]), 4 if grid.planes else grid.bits
 
         def unpacked(packed: Value) -> Value:
             numbers = e.cast(e("Reshape", packed, [0, -1, 1]), site.dtype)
-            if grid.bits == 8:
+            if bits == 8:
                 return numbers
             high = e("Floor", e("Mul", numbers, np.array(1 / 16, grid.scale_dtype)))
             low = e("Sub", numbers, e("Mul", high, np.array(16, grid.scale_dtype)))
@@ -75,12 +94,17 @@ class _Quantizer:
         def first(count: int, value: Value, available: int) -> Value:
             return value if count == available else e("Gather", value, np.arange(count, dtype=np.int32), axis=1)
 
-        zeros = first(grid.blocks, unpacked(zeros), coding.outputs[2].width * 8 // grid.bits)
-        steps = e("Sub", e("Reshape", unpacked(codes), [0, grid.blocks, grid.block]), zeros)
-        padded = grid.blocks * grid.block
-        rows = e("Reshape", e("Mul", steps, e("Reshape", scales, [0, grid.blocks, 1])), [0, padded])
-        width = coding.source.width
-        return e("Reshape", first(width, rows, padded), e("Concat", e("Shape", indices), [width], axis=0))
+        def steps(codes: Value, _: Value, zeros: Value) -> Value:
+            zeros = first(blocks, unpacked(e("Gather", zeros, flat)), blocks + blocks % (8 // bits))
+            return e("Sub", e("Reshape", unpacked(e("Gather", codes, flat)), [0, blocks, grid.block]), zeros)
+
+        *upper, last = self.tensors(site.name, coding, blocks)
+        total = steps(*last)
+        for plane in upper:
+            total = e("Add", total, e("Mul", steps(*plane), np.array(16, grid.scale_dtype)))
+        scales, width = e("Reshape", e("Gather", last[1], flat), [0, blocks, 1]), coding.source.width
+        rows = first(width, e("Reshape", e("Mul", total, scales), [0, -1]), blocks * grid.block)
+        return e("Reshape", rows, e("Concat", e("Shape", indices), [width], axis=0))
 
 
 def keep_subgraphs_in_floats(model: ir.Model) -> None:
@@ -90,22 +114,29 @@ def keep_subgraphs_in_floats(model: ir.Model) -> None:
             node.attributes["accuracy_level"] = ir.AttrInt64("accuracy_level", 0)
 
 
-def quantize(model: ir.Model, codings: Mapping[Site, Blockwise], accuracy_level: int, *, streamline: bool) -> None:
-    quantizer, single = _Quantizer(model, accuracy_level), dict(codings)
-    if streamline:
-        absorb_scales(quantizer.e, single)
-    for trio in find_trios(model, codings) if streamline else ():
-        if stacked := trio.stacked(single):
-            query = trio.sites[0]
-            query.node.name = quantizer.e.fresh((query.node.name or "").replace("q_proj", "qkv_proj"))
-            site = Site(query.node, query.name.replace("q_proj", "qkv_proj"), stacked.source, query.dtype)
-            trio.feed(quantizer.e.before(query.node), quantizer.product(site, stacked))
-            for part in trio.sites:
-                del single[part]
+def quantize(model: ir.Model, codings: Mapping[Site, Blockwise], scheme: Scheme) -> None:
+    quantizer, single, provider = _Quantizer(model, scheme), dict(codings), scheme.provider
+    e, built = quantizer.e, provider.streamlines and recorded_decoder(model) is not None
+    tied = {coding for site, coding in codings.items() if site.is_embedding} & {
+        coding for site, coding in codings.items() if not site.is_embedding
+    }
+    if provider.streamlines:
+        untied = {site: coding for site, coding in codings.items() if coding not in tied}
+        absorb_scales(e, untied)
+        single |= untied
+    for pack in list(find_packs(single, provider)) if built else ():
+        first = pack.sites[0]
+        site = Site(first.node, pack.renamed(first.name), pack.coding.source, first.dtype)
+        first.node.name = e.fresh(pack.renamed(first.node.name or ""))
+        pack.feed(e.before(first.node), quantizer.product(site, pack.coding))
+        for part in pack.sites:
+            del single[part]
     for site, coding in single.items():
-        quantizer.e.before(site.node)
-        rewrite = quantizer.embedding if site.is_embedding else quantizer.product
-        replace(site.node.outputs[0], rewrite(site, coding))
+        e.before(site.node)
+        if site.is_embedding:
+            replace(site.node.outputs[0], quantizer.embedding(site, coding, tied=coding in tied))
+        else:
+            replace(site.node.outputs[0], quantizer.product(site, coding))
     prune(model.graph)
-    if streamline:
-        pick_early(model)
+    if built:
+        pick_early(model, splittable=provider.splittable)

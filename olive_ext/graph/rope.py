@@ -48,20 +48,20 @@ def _dynamic(e: Emitter, rope: Rope, positions: Value) -> tuple[Value, Value, Va
         # A GPU's sine is accurate only near zero. 2π is taken off in two parts, the first of which multiplies exactly.
         turns, coarse = e("Round", e("Mul", angles, 0.5 / math.pi)), 6.28125
         angles = e("Sub", e("Sub", angles, e("Mul", turns, coarse)), e("Mul", turns, 2 * math.pi - coarse))
-        rows = e("Reshape", steps(e, length(e, angles, 0)), e("Shape", positions))
+        count = e("Mul", length(e, positions, 0), length(e, positions))
+        rows = e("Reshape", steps(e, count), e("Shape", positions))
         return rows, e("Cos", angles), e("Sin", angles)
 
 
-def rotary_operands(e: Emitter, rope: Rope, context: int, positions: Value, mask: Value) -> tuple[Value, Value, Value]:
+def rotary_operands(e: Emitter, rope: Rope, context: int, positions: Value) -> tuple[Value, Value, Value]:
     """The rows to look up, and the two tables."""
     if rope.dynamic_factor:
         return _dynamic(e, rope, positions)
     parts = [(rope.frequencies, context)]
     if rope.long_frequencies and rope.limit and rope.limit < context:
-        # LongRoPE's second table follows its first. The mask's width chooses between them: that is the sequence's
-        # length, except in a fixed-size buffer, which cannot be refilled midway and so keeps to one table throughout.
+        # LongRoPE's second table follows its first. As in transformers, the step's last position chooses.
         parts = [(rope.frequencies, rope.limit), (rope.long_frequencies, context)]
-        is_long = e.cast(e("Greater", length(e, mask), rope.limit), ir.DataType.INT64)
+        is_long = e.cast(e("Greater", e("ReduceMax", positions), rope.limit - 1), ir.DataType.INT64)
         positions = e("Add", positions, e("Mul", is_long, rope.limit))
     cos, sin = (
         e.weight(f"{function.__name__}_cache", joined([Table(function, f, rope.gain, n) for f, n in parts], 0))

@@ -38,12 +38,18 @@ class Scheme:
     longer_blocks: tuple[tuple[str, int], ...] = ()
     """Patterns of node names, each with the longest block that those nodes may have."""
     eight_bit_nodes: tuple[str, ...] = ()
+    decodes: bool = False
+    """Whether the model will be run one token at a time."""
 
     def grid(self, site: Site, bits: int, block: int) -> Grid:
-        blocks = math.ceil(site.matrix.width / block)
-        if self.provider.whole_blocks:
-            blocks += blocks % (8 // bits)
-        return Grid(bits, block, blocks, site.dtype.numpy())
+        planes = bits == 8 and self.decodes and not self.provider.fused_8_bits
+        return Grid(bits, block, math.ceil(site.matrix.width / block), site.dtype.numpy(), planes)
+
+    def padded_blocks(self, grid: Grid) -> int:
+        """How many blocks the provider wants in a row. The graph adds those that the file lacks."""
+        fused = self.provider.fused_width if self.decodes else 1
+        width = math.lcm(grid.block * (2 if self.provider.paired_blocks else 1), fused)
+        return math.ceil(grid.blocks * grid.block / width) * width // grid.block
 
     def usual_grid(self, site: Site, bits: int) -> Grid:
         """8 bits among 4-bit tensors are exact enough in long blocks, unless activations are rounded by block too."""

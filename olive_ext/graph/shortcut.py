@@ -2,7 +2,8 @@
 
 import onnx_ir as ir
 
-from olive_ext.graph.emit import MICROSOFT, Emitter, operator_of, prune
+from olive_ext.graph.emit import Emitter, operator_of, prune
+from olive_ext.graph.fuse import SKIP_NORM
 
 PICK, PICK_SCOPE = "GatherElements", "/lm_head"
 """What a pick is known by. A model is scored at every position by leaving its picks out."""
@@ -12,34 +13,28 @@ def is_pick(node: ir.Node) -> bool:
     return node.op_type == PICK and (node.name or "").startswith(f"{PICK_SCOPE}/")
 
 
-def pick_early(model: ir.Model) -> None:
+def _adding_norm(value: ir.Value | None) -> ir.Node | None:
+    """The fused norm that makes `value`, if it adds an update to the stream."""
+    node = value.producer() if value is not None else None
+    return (
+        node if node is not None and operator_of(node) == SKIP_NORM and node.inputs[0] is not node.inputs[1] else None
+    )
+
+
+def pick_early(model: ir.Model, *, splittable: bool) -> None:
     """A prompt then runs through the last layer's MLP as one token. Only the builder's plain ending is changed."""
     graph = model.graph
     pick = next(filter(is_pick, graph), None)
-    attentions = [node for node in graph if operator_of(node) == f"{MICROSOFT}::GroupQueryAttention"]
-    expand = pick.inputs[1].producer() if pick and pick.inputs[1] else None
-    if pick is None or expand is None or expand.op_type != "Expand" or not attentions:
+    final = _adding_norm(pick.inputs[0]) if pick else None
+    norm = _adding_norm(final.inputs[0]) if final else None
+    if pick is None or norm is None or pick.inputs[0] is None or (places := pick.inputs[1]) is None:
         return
-    # The attention's output goes through its projection, and meets the residual stream in a fused norm.
-    (mixed, *_), update = attentions[-1].outputs, attentions[-1].outputs[0]
-    while len(readers := update.consumers()) == 1 and readers[0].op_type in ("MatMulNBits", "Mul", "Gather"):
-        update = readers[0].outputs[0]
-    norm = readers[0] if len(readers) == 1 else None
-    if norm is None or norm.op_type != "SkipSimplifiedLayerNormalization" or norm.inputs[0] is norm.inputs[1]:
-        return
-    places = expand.inputs[0]
-    assert places is not None and pick.inputs[0] is not None
-    e = Emitter(graph)
-
-    def picked(value: ir.Value, like: ir.Value, reader: ir.Node) -> None:
-        e.before(reader).scope = PICK_SCOPE
-        shape = e("Concat", [1, 1], e("Gather", e("Shape", like), [2]), axis=0)
-        reader.replace_input_with(list(reader.inputs).index(value), e(PICK, value, e("Expand", places, shape), axis=1))
-
-    residual = next(value for value in norm.inputs[:2] if value is not update)
-    assert residual is not None
-    picked(mixed, mixed, mixed.consumers()[0])
-    picked(residual, update, norm)  # by way of `update`, so that a split keeps it in the last layer
+    e = Emitter(graph).before(norm)
+    e.scope = PICK_SCOPE
+    if splittable:  # by way of the attention's output, so that a split keeps the stream's pick in the last layer
+        places = e("Expand", places, e("Concat", [1, 1], e("Gather", e("Shape", norm.inputs[1]), [2]), axis=0))
+    for index in (0, 1):
+        norm.replace_input_with(index, e(PICK, norm.inputs[index], places, axis=1))
     pick.outputs[0].replace_all_uses_with(pick.inputs[0])
     prune(graph)
     graph.sort()

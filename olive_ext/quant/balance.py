@@ -6,6 +6,7 @@ to almost nothing. So each column is divided by a power of its size, and its act
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -49,11 +50,16 @@ class Balance(Derived):
     @cached_property
     def _factors(self) -> np.ndarray:
         height, energy = self.source.height, np.zeros(self.width)
-        for start in sorted({height * band // _BANDS for band in range(_BANDS)}):
-            rows = arrays.to_float32(self.source.read_rows(range(start, min(start + _BAND_ROWS, height))))
-            with np.errstate(all="ignore"):  # the quantizer names a weight that is not finite
-                energy += np.square(rows).sum(0)
-        return input_scale(np.nan_to_num(energy) ** (self.strength / 2), self.to)
+        starts = sorted({height * band // _BANDS for band in range(_BANDS)})
+        spans = [range(start, min(start + _BAND_ROWS, stop)) for start, stop in pairwise([*starts, height])]
+        with np.errstate(all="ignore"):  # the quantizer names a weight that is not finite
+            for span in spans:
+                energy += np.square(arrays.to_float32(self.source.read_rows(span))).sum(0)
+            energy = np.nan_to_num(energy)
+            # Columns of one size also differ in a sample, by chance. Only the spread beyond that says anything.
+            spread = np.log(energy[energy > 0]).var() if energy.any() else 0.0
+        chance = 2 / sum(map(len, spans))
+        return input_scale(energy ** (self.strength / 2 * (1 - chance / max(spread, chance))), self.to)
 
     def read(self, rows: range, columns: range) -> np.ndarray:
         return self._factors[None, as_slice(columns)]

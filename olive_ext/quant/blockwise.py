@@ -1,8 +1,9 @@
 """A matrix as the three tensors of MatMulNBits: packed codes, scales and packed zero points."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -25,6 +26,16 @@ class Grid:
     blocks: int
     """In each row. They may reach past the matrix's width, where the weights are zero."""
     scale_dtype: np.dtype
+    planes: bool = False
+    """Whether 8-bit codes are stored as two 4-bit matrices."""
+
+    def tensor_layouts(self, rows: int) -> list[tuple[np.dtype, tuple[int, ...]]]:
+        """The types and shapes of the codes, the scales and the zero points."""
+        return [
+            (_UINT8, (rows, self.blocks, self.block * self.bits // 8)),
+            (self.scale_dtype, (rows, self.blocks)),
+            (_UINT8, (rows, math.ceil(self.blocks * self.bits / 8))),
+        ]
 
     def padded(self, matrix: np.ndarray) -> np.ndarray:
         missing = self.blocks * self.block - matrix.shape[1]
@@ -51,16 +62,18 @@ class Blockwise(Joint):
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (*self.outputs, self.input_scale) if part)
+        return sum(part.nbytes for part in (*chain(*self.stored), self.input_scale) if part)
+
+    @property
+    def stored(self) -> list[tuple[Output, ...]]:
+        """The tensors of each matrix in the file. The matrices add up to this one."""
+        outputs = Planes(self).outputs if self.grid.planes else self.outputs
+        return [outputs[start : start + 3] for start in range(0, len(outputs), 3)]
 
     @cached_property
     def outputs(self) -> tuple[Output, ...]:
-        rows, grid = self.source.height, self.grid
-        return (
-            Output(self, 0, _UINT8, (rows, grid.blocks, grid.block * grid.bits // 8)),
-            Output(self, 1, grid.scale_dtype, (rows, grid.blocks)),
-            Output(self, 2, _UINT8, (rows, math.ceil(grid.blocks * grid.bits / 8))),
-        )
+        layouts = self.grid.tensor_layouts(self.source.height)
+        return tuple(Output(self, index, *layout) for index, layout in enumerate(layouts))
 
     def checked(self, values: np.ndarray, gains: np.ndarray | None = None) -> np.ndarray:
         peak = arrays.magnitude(values)
@@ -73,6 +86,33 @@ class Blockwise(Joint):
 
     def stored_scales(self, scales: np.ndarray) -> np.ndarray:
         return arrays.to_float16(scales) if self.grid.scale_dtype == arrays.FLOAT16 else scales
+
+
+@dataclass(frozen=True)
+class Planes(Joint):
+    """An 8-bit matrix as the exact sum of two 4-bit ones: the high halves of its codes and zero points at 16 times
+    the scale, and the low halves at the scale."""
+
+    whole: Blockwise
+
+    @property
+    def source(self) -> Recipe:  # type: ignore[override]
+        return self.whole.source
+
+    @cached_property
+    def outputs(self) -> tuple[Output, ...]:
+        grid = replace(self.whole.grid, bits=4)
+        layouts = 2 * grid.tensor_layouts(self.source.height)
+        return tuple(Output(self, index, *layout) for index, layout in enumerate(layouts))
+
+    def working_bytes(self, rows: int) -> int:
+        return self.whole.working_bytes(rows) + 3 * self.whole.nbytes * rows // self.source.height
+
+    def compute(self, rows: range) -> tuple[np.ndarray, ...]:
+        codes, scales, zeros = self.whole.compute(rows)
+        codes = codes.reshape(len(rows), -1)
+        coarse = self.whole.stored_scales(16 * arrays.to_float32(scales))
+        return pack(codes >> 4, 4), coarse, pack(zeros >> 4, 4), pack(codes & 15, 4), scales, pack(zeros & 15, 4)
 
 
 def round_to_grid(
@@ -137,18 +177,22 @@ class Finished(Blockwise):
 
 @dataclass(frozen=True)
 class Rescaled(Blockwise):
-    """Another coding's codes, whose input scale the graph applies elsewhere, or whose rows take over a later one's."""
+    """Another coding's codes, whose input scale the graph applies elsewhere, or whose scales take over factors."""
 
     coding: Blockwise
     row_scale: Recipe | None = None
+    factor: float = 1.0
 
     def working_bytes(self, rows: int) -> int:
         return self.coding.working_bytes(rows)
 
     def compute(self, rows: range) -> tuple[np.ndarray, ...]:
         codes, scales, zeros = self.coding.compute(rows)
-        if self.row_scale:
-            scales = scales * self.row_scale.array()[rows.start : rows.stop, None]
+        if self.row_scale or self.factor != 1:
+            scales = arrays.to_float32(scales) * np.float32(self.factor)
+            if self.row_scale:
+                scales *= self.row_scale.array()[rows.start : rows.stop, None]
+            scales = self.stored_scales(self.checked(scales))
         return codes, scales, zeros
 
 

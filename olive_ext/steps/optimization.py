@@ -13,6 +13,8 @@ from olive_ext.graph.emit import Emitter
 from olive_ext.graph.fuse import fuse
 from olive_ext.graph.fusion_options import check_fusion_options
 from olive_ext.graph.genai import recorded_decoder
+from olive_ext.graph.overflow import scale_stream
+from olive_ext.graph.placement import upload_lengths
 from olive_ext.graph.precision import HalfPolicy, is_float16, to_float16, to_float32
 from olive_ext.runtime.folder import IN_PLACE, PREFIX
 from olive_ext.steps.base import Context, Draft, Transform
@@ -73,7 +75,7 @@ class StreamingOrtTransformersOptimization(Transform):
     force_fp16_inputs: dict[str, list[int]] | None = Field(
         default=None, description="Inputs made float16, by operator."
     )
-    guard_overflow: bool = Field(default=True, description="Keep a built decoder's residual stream in float32.")
+    guard_overflow: bool = Field(default=True, description="Keep a built decoder's activations within float16's range.")
     use_gqa: bool | None = Field(
         default=None,
         description="Use GroupQueryAttention and an in-place cache. By default, for a single built decoder.",
@@ -98,7 +100,11 @@ class StreamingOrtTransformersOptimization(Transform):
             context.notes.append(f"Fused{f' in {name}' if len(draft.graphs) > 1 else ''}: {fused or 'nothing'}.")
             names.update(node.name or "" for node in graph.graph.all_nodes())
             if convert:
+                if self.guard_overflow and context.provider.scales_stream:
+                    scale_stream(graph.graph)
                 to_float16(graph, self._policy(graph, was_half=half))
+            if context.provider.captures and recorded_decoder(graph):
+                upload_lengths(graph)
             if self.input_int32:
                 _take_int32(graph)
         for name in self.force_fp32_nodes or ():

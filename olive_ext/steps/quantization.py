@@ -12,6 +12,8 @@ from pydantic import Field
 from olive_ext.checkpoints.checkpoint import Checkpoint
 from olive_ext.documents import Size
 from olive_ext.errors import OliveExtError, nearest
+from olive_ext.graph.merge import takes_past
+from olive_ext.graph.providers import Provider
 from olive_ext.graph.quantize import quantize
 from olive_ext.graph.scheme import Scheme
 from olive_ext.graph.sites import Site, find_heads, find_sites
@@ -125,13 +127,14 @@ class StreamingQuantization(Transform):
             provider.accuracy_level if self.accuracy_level is None else self.accuracy_level,
             tuple(self.block_size_by_node.items()),
             tuple(self.eight_bit_nodes),
+            any(map(takes_past, draft.graphs.values())),
         )
         codings: set[Blockwise] = set()
         for graph in draft.graphs.values():
             chosen = scheme.codings(graph, list(filter(self._chosen, find_sites(graph))), context.comparer)
             if self.calibration or self.target_size:
                 chosen |= self._calibrated(draft, graph, chosen, scheme, context)
-            quantize(graph, chosen, scheme.accuracy_level, streamline=provider.streamlines)
+            quantize(graph, chosen, scheme)
             codings.update(chosen.values())
         if not codings:
             raise OliveExtError(
@@ -152,7 +155,7 @@ class StreamingQuantization(Transform):
             )
         return draft
 
-    def _budget(self, draft: Draft, graph: ir.Model, usual: Codings, free: Collection[Site]) -> int:
+    def _budget(self, draft: Draft, graph: ir.Model, usual: Codings, free: Collection[Site], provider: Provider) -> int:
         """The bytes left for the free sites' codings."""
         if not isinstance(self.target_size, int):
             return sum(usual[site].nbytes for site in free)
@@ -160,7 +163,8 @@ class StreamingQuantization(Transform):
         others = sum(weight.nbytes for weight in weights_of(graph) if weight.name not in replaced)
         others += sum(coding.nbytes for coding in {usual[site] for site in usual if site not in free})
         others += sum(companion.size for companion in draft.companions.values())
-        return self.target_size - others - _PER_NODE * len(graph.graph) - _PER_SITE * len(usual) - _RECORDS
+        matrices = len(usual) * (1 if provider.fused_8_bits else 2)
+        return self.target_size - others - _PER_NODE * len(graph.graph) - _PER_SITE * matrices - _RECORDS
 
     def _calibrated(self, draft: Draft, graph: ir.Model, usual: Codings, scheme: Scheme, context: Context) -> Codings:
         """Heads, embeddings and weights that came quantized keep their usual coding."""
@@ -180,7 +184,7 @@ class StreamingQuantization(Transform):
         threads = self.threads or context.cores
         job = Calibration(scheme, self.calibration, text, self.calibration_tokens, self.calibration_device, threads)
         choices = {site: job.choices(site, free=bool(self.target_size), usual=usual[site].grid) for site in sites}
-        budget = self._budget(draft, graph, usual, choices)
+        budget = self._budget(draft, graph, usual, choices, scheme.provider)
         least = sum(min(coding.nbytes for coding in options) for options in choices.values())
         if isinstance(self.target_size, int) and least > budget:
             smallest = format_size(self.target_size + least - budget + MIB // 10)

@@ -94,17 +94,22 @@ class Affine(Derived):
 
 @dataclass(frozen=True)
 class Product(Derived):
-    """Two float32 tensors of one shape, multiplied element by element."""
+    """Two tensors of one shape, multiplied element by element in float32."""
 
     source: Recipe
     factors: Recipe
+
+    @property
+    def dtype(self) -> np.dtype:  # type: ignore[override]
+        return arrays.FLOAT32
 
     @property
     def inputs(self) -> tuple[Recipe, ...]:
         return self.source, self.factors
 
     def read(self, rows: range, columns: range) -> np.ndarray:
-        return self.source.read(rows, columns) * self.factors.read(rows, columns)
+        first, second = (arrays.to_float32(part.read(rows, columns)) for part in self.inputs)
+        return first * second
 
 
 def uncast(recipe: Recipe) -> Recipe:

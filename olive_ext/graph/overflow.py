@@ -1,0 +1,130 @@
+"""Two ways to keep a built decoder's activations within float16's range.
+
+The outputs of the attention and of the MLP, and the residual stream that sums them, pass 65,504 in several families.
+"""
+
+from itertools import pairwise
+
+import numpy as np
+import onnx_ir as ir
+
+from olive_ext.graph.emit import HEADROOM, WIDE, Emitter, operator_of, recipe_of
+from olive_ext.graph.fuse import SKIP_NORM
+from olive_ext.weights.recipe import InMemory
+from olive_ext.weights.values import Affine
+
+_SCALE = 1 / 16
+"""It allows a million. A smaller one would push ordinary activations towards float16's subnormal numbers."""
+_NORMED_SCALE = 1 / 64
+"""For a stream that is fed by norms, as Gemma's is. It starts larger, and grows further."""
+
+
+def _shrink_input(e: Emitter, projection: ir.Node, scale: float) -> None:
+    consumer, place = projection, 0
+    feeder = projection.inputs[0].producer() if projection.inputs[0] is not None else None
+    # The quantizer may have put padding, reordering or scaling in between.
+    while feeder is not None and feeder.op_type in ("Gather", "Mul") and feeder.inputs[0] is not None:
+        if feeder.inputs[1] is None or not feeder.inputs[1].is_initializer():
+            break
+        feeder = feeder.inputs[0].producer()
+    if feeder is not None and feeder.op_type == "Mul" and len(feeder.outputs[0].uses()) == 1:
+        consumer, place = feeder, 1  # the gated product can overflow too, so one of its factors shrinks
+    operand = consumer.inputs[place]
+    shrunk = e.before(consumer)("Mul", operand, scale)
+    # The two planes of an 8-bit matrix read one input.
+    for node, index in list(operand.uses()) if operand is not None and consumer is projection else [(consumer, place)]:
+        if node is not shrunk.producer():
+            node.replace_input_with(index, shrunk)
+
+
+def _shrink(e: Emitter, last: ir.Node, scale: float) -> None:
+    """`last` ends a projection: it is the product, or the sum of its planes."""
+    plane = last.inputs[0].producer() if last.op_type == "Add" and last.inputs[0] is not None else None
+    _shrink_input(e, plane or last, scale)
+
+
+def widen_stream(model: ir.Model) -> None:
+    """Shrink what enters each marked projection by a power of two, and restore its result in float32."""
+    e = Emitter(model.graph)
+    pairs = [pair for graph in model.graphs() for pair in pairwise(graph) if HEADROOM in pair[0].metadata_props]
+    for node, following in pairs:
+        factor = float(node.metadata_props.pop(HEADROOM))
+        _shrink(e, node, 1 / factor)
+        uses = list(node.outputs[0].uses())
+        e.before(following).scope = (node.name or "").rpartition("/")[0]
+        with e.marked(WIDE):
+            restored = e("Mul", node.outputs[0], factor)
+        for user, index in uses:
+            user.replace_input_with(index, restored)
+
+
+def _is_constant(value: ir.Value | None) -> bool:
+    return value is not None and value.const_value is not None
+
+
+def _is_lone_norm(node: ir.Node) -> bool:
+    return operator_of(node) == SKIP_NORM and node.inputs[0] is node.inputs[1]
+
+
+def _path_to_norm(projection: ir.Node) -> list[ir.Node] | None:
+    """The biases, factors and norms after a projection, up to the fused norm that adds it to the stream."""
+    path, value = [], projection.outputs[0]
+    while len(readers := value.consumers()) == 1:
+        node, value = readers[0], readers[0].outputs[0]
+        path.append(node)
+        if operator_of(node) == SKIP_NORM and not _is_lone_norm(node):
+            return path
+        if not _is_lone_norm(node) and not (node.op_type in ("Add", "Mul") and _is_constant(node.inputs[1])):
+            break
+    return None
+
+
+def scale_stream(graph: ir.Graph) -> bool:
+    """Keep the stream in float16 at a fraction of its size, which its norms cannot tell.
+
+    That takes no cast, and the quantizer folds the factors into its scales. It needs every norm of the stream fused;
+    otherwise nothing is changed, and the result is False.
+    """
+    found = {node: _path_to_norm(node) for node in graph if HEADROOM in node.metadata_props}
+    paths = {projection: path for projection, path in found.items() if path}
+    sums = [path[-1] for path in paths.values()]
+    chained = all(after.inputs[0] is before.outputs[-1] for before, after in pairwise(sums))
+    start = sums[0].inputs[0] if sums else None
+    if start is None or len(paths) < len(found) or not chained:
+        return False
+    if not all(node is sums[0] or _is_lone_norm(node) for node in start.consumers()):
+        return False
+    e = Emitter(graph)
+    stream_scale = _NORMED_SCALE if any(map(_is_lone_norm, next(iter(paths.values())))) else _SCALE
+
+    def scale_constant(node: ir.Node, index: int, scale: float) -> None:
+        value = node.inputs[index]
+        assert value is not None and value.const_value is not None
+        recipe = recipe_of(value) or InMemory(value.const_value.numpy(), value.name)
+        node.replace_input_with(index, e.weight(f"{value.name}_scaled", Affine(recipe, scale)))
+
+    def adapt_norm(norm: ir.Node, scale: float) -> None:
+        epsilon = np.float32(norm.attributes["epsilon"].as_float()) * scale**2
+        norm.attributes["epsilon"] = ir.AttrFloat32("epsilon", float(epsilon))
+        norm.metadata_props.pop(WIDE, None)
+
+    uses, first = list(start.uses()), next(node for node in start.consumers() if _is_lone_norm(node))
+    adapt_norm(first, stream_scale)
+    scaled = e.before(first)("Mul", start, stream_scale)
+    for node, index in uses:
+        node.replace_input_with(index, scaled)
+    for projection, path in paths.items():
+        del projection.metadata_props[HEADROOM]
+        _shrink(e, projection, scale := _SCALE)
+        for node in path:
+            node.metadata_props.pop(WIDE, None)
+            if node.op_type == "Add":
+                scale_constant(node, 1, scale)
+            elif node.op_type != "Mul":
+                adapt_norm(node, scale)
+            if _is_lone_norm(node):
+                scale_constant(node, 2, scale := stream_scale)
+    for node in graph:  # the norms of heads, which have nothing to guard
+        if _is_lone_norm(node):
+            node.metadata_props.pop(WIDE, None)
+    return True
