@@ -9,7 +9,9 @@ from setuptools.command.editable_wheel import editable_wheel
 
 def write_hook(folder):
     # Python runs .pth files in name order, so this follows the `__editable__` one that makes the package importable.
-    Path(folder, "olive_ext.pth").write_text("import olive_ext.host.hook; olive_ext.host.hook.install()\n")
+    Path(folder, "olive_ext.pth").write_text(
+        "import olive_ext.olive_integration.hook; olive_ext.olive_integration.hook.install()\n"
+    )
 
 
 class BuildWithHook(build_py):

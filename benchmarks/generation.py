@@ -15,10 +15,10 @@ from measure import arguments, row, script
 from serving import built, post, server
 from synthetic import checkpoint
 
+from olive_ext.formats.memory import PREFILL_CHUNK
 from olive_ext.hardware.machine import physical_cores
 from olive_ext.runtime import Chat, Model
 from olive_ext.runtime.folder import read_folder
-from olive_ext.runtime.needs import CHUNK
 
 PROMPT, NEW, SEQUENCES, SHORT_PROMPT = 128, 128, 20, 16
 THREADS = physical_cores()
@@ -118,7 +118,7 @@ def later_turn(folder: Path) -> tuple[float, float]:
 
 def in_stages(work: Path, source: Path, whole: Path, count: int) -> Path:
     needs = read_folder(whole).needs
-    share = (needs.weights + 4096 * needs.cache) // count + needs.working(CHUNK, 4096)
+    share = (needs.weights + 4096 * needs.cache) // count + needs.working(PREFILL_CHUNK, 4096)
     budgets = ",".join([*[str(share)] * (count - 1), "64GiB"])
     return built(work, source, f"{whole.name}-{count}", "--split", budgets)
 

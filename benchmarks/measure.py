@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from olive_ext.units import GIB, format_size
+from olive_ext.common.units import GIB, format_size
 
 _FLOOR = GIB
 """A command is stopped when the machine has less than this left."""

@@ -11,7 +11,7 @@ import onnxruntime
 from measure import arguments, folder_size, measure, read_through, row, scratch, script
 from synthetic import checkpoint
 
-from olive_ext.units import format_size
+from olive_ext.common.units import format_size
 
 _MERGE = "import sys; from optimum.onnx import merge_decoders; merge_decoders(*sys.argv[1:3], save_path='merged.onnx')"
 _PAIR = ("decoder_model.onnx", "decoder_with_past_model.onnx")

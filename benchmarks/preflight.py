@@ -7,7 +7,7 @@ from pathlib import Path
 from measure import arguments, folder_size, measure, row, scratch, script
 from synthetic import checkpoint
 
-from olive_ext.units import format_size
+from olive_ext.common.units import format_size
 
 _EXTERNAL = {"save_as_external_data": True}
 _CONVERT = {"type": "StreamingOnnxConversion"}

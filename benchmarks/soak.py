@@ -8,8 +8,8 @@ from measure import arguments, row
 from serving import built, post, server
 from synthetic import checkpoint
 
+from olive_ext.common.units import format_size
 from olive_ext.hardware.machine import physical_cores
-from olive_ext.units import format_size
 
 AT_ONCE, DROPPED_SHARE, KINDS = 20, 0.1, 250
 PHRASES = (

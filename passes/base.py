@@ -8,13 +8,13 @@ from olive.passes import Pass
 from olive.passes.pass_config import PassConfigParam
 from olive.search.search_parameter import Categorical
 
-from olive_ext.graph.providers import CPU, provider_named
-from olive_ext.steps.base import Transform
-from olive_ext.steps.registry import check_option_names, make_transform
+from olive_ext.formats.output_folder import ModelFolder
+from olive_ext.providers import CPU, provider_named
+from olive_ext.transforms.base import Transform
+from olive_ext.transforms.registry import Step, check_option_names, make_transform
+from olive_ext.transforms.source import Source
 from olive_ext.workflow.build import Builder
-from olive_ext.workflow.config import SEARCHABLE, Step
-from olive_ext.workflow.folder import ModelFolder
-from olive_ext.workflow.source import Source
+from olive_ext.workflow.config import SEARCHABLE
 
 
 class StreamingPass(Pass):

@@ -1,6 +1,6 @@
 """The Olive pass StreamingOnnxConversion."""
 
-from olive_ext.steps import conversion
+from olive_ext.transforms import conversion
 
 from .base import StreamingPass
 

@@ -1,6 +1,6 @@
 """The Olive pass StreamingOptimumMerging."""
 
-from olive_ext.steps import merging
+from olive_ext.transforms import merging
 
 from .base import StreamingPass
 

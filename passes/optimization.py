@@ -1,6 +1,6 @@
 """The Olive pass StreamingOrtTransformersOptimization."""
 
-from olive_ext.steps import optimization
+from olive_ext.transforms import optimization
 
 from .base import StreamingPass
 

@@ -1,6 +1,6 @@
 """The Olive pass StreamingQuantization."""
 
-from olive_ext.steps import quantization
+from olive_ext.transforms import quantization
 
 from .base import StreamingPass
 

@@ -1,6 +1,6 @@
 """The Olive pass StreamingSplitModel."""
 
-from olive_ext.steps import splitting
+from olive_ext.transforms import splitting
 
 from .base import StreamingPass
 

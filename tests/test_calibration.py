@@ -10,11 +10,11 @@ from test_quality import measured
 
 from olive_ext.errors import OliveExtError
 from olive_ext.layerwise import calibration, texts
-from olive_ext.preflight.report import preflight
 from olive_ext.quant import gptq
 from olive_ext.quant.allocation import allocate
-from olive_ext.quant.blockwise import Grid, round_to_grid
+from olive_ext.quant.blockwise import QuantSpec, round_to_nearest
 from olive_ext.workflow.file import find_workflow, read_workflow
+from olive_ext.workflow.forecast import preflight
 from olive_ext.workflow.run import builder_for
 from support import checkpoints, decoding
 from support.workflows import CONVERT, HALF, OPTIMIZE, QUANTIZE, build, contents, document, run, workflow_of
@@ -40,10 +40,10 @@ def uneven(tmp_path_factory):
 def test_gptq_equals_the_textbook_recursion(seed):
     rng, (rows, width) = np.random.default_rng(seed), (7, 150)
     x = rng.standard_normal((400, width)) @ rng.standard_normal((width, width)) * rng.uniform(0.2, 3, width)
-    weights, grid = rng.standard_normal((rows, width)).astype("f4"), Grid(4, 32, 6, np.dtype("f4"))
-    _, scales, zeros = round_to_grid(weights, grid)
-    curvature = gptq.Curvature.of(torch.from_numpy((x.T @ x).astype("f4")), 0.1)
-    codes = gptq.round_in_turn(torch.from_numpy(weights), curvature, grid, scales, zeros, np.ones(width, "f4"))
+    weights, spec = rng.standard_normal((rows, width)).astype("f4"), QuantSpec(4, 32, 6, np.dtype("f4"))
+    _, scales, zeros = round_to_nearest(weights, spec)
+    hessian = gptq.Hessian.of(torch.from_numpy((x.T @ x).astype("f4")), 0.1)
+    codes = gptq.round_in_turn(torch.from_numpy(weights), hessian, spec, scales, zeros, np.ones(width, "f4"))
 
     energy = np.square(x).sum(0)
     inverse = np.linalg.inv(x.T @ x + np.diag(0.1 * energy + 1e-3 * np.median(energy)))
@@ -59,11 +59,13 @@ def test_gptq_equals_the_textbook_recursion(seed):
 @pytest.mark.parametrize("seed", range(10))
 def test_allocation_keeps_to_its_budget_and_is_near_the_best(seed):
     rng = np.random.default_rng(seed)
-    choices = [[(size, harm * 0.5**size) for size in range(1, 5)] for harm in rng.lognormal(0, 2, 6)]
+    choices = [[(size, sensitivity * 0.5**size) for size in range(1, 5)] for sensitivity in rng.lognormal(0, 2, 6)]
     budget = int(rng.integers(6, 25))
     chosen = [options[index] for options, index in zip(choices, allocate(choices, budget), strict=True)]
     best = min(sum(h for _, h in mix) for mix in itertools.product(*choices) if sum(s for s, _ in mix) <= budget)
-    assert sum(size for size, _ in chosen) <= budget and sum(harm for _, harm in chosen) == pytest.approx(best)
+    assert sum(size for size, _ in chosen) <= budget and sum(sensitivity for _, sensitivity in chosen) == pytest.approx(
+        best
+    )
 
 
 def test_each_method_beats_plain_rounding(uneven):

@@ -11,17 +11,18 @@ import pytest
 import torch
 import transformers
 
+from olive_ext.common.units import MIB
 from olive_ext.errors import OliveExtError
 from olive_ext.hardware.gpus import Gpu
 from olive_ext.hardware.machine import Supply
 from olive_ext.runtime import Chat, Model, devices, sessions
+from olive_ext.runtime.batch_invariance import Padding, invariant_padding
+from olive_ext.runtime.detokenizer import Detokenizer
 from olive_ext.runtime.folder import read_folder
 from olive_ext.runtime.options import Options
 from olive_ext.runtime.sampling import Sampler, shares
-from olive_ext.runtime.steadiness import Padding, steady_padding
-from olive_ext.runtime.streaming import Speller, Stopper
+from olive_ext.runtime.stop_matcher import StopMatcher
 from olive_ext.runtime.tokenizer import Tokenizer
-from olive_ext.units import MIB
 from support import checkpoints
 from support.decoding import tokens, torch_tokens, without_end
 from support.workflows import CONVERT, HALF, MERGE, OPTIMIZE, QUANTIZE, build, run
@@ -160,9 +161,9 @@ def test_no_character_is_split(exact, tmp_path, kind):
         head, text = ("".join(random.choice(list("a a模型很大é😀\n"), size)) for size in (3, 12))
         before, whole = tokenizer.encode("x" + head + "\n"), tokenizer.encode("x" + head + "\n" + text)
         if whole[: len(before)] == before:
-            speller = Speller(tokenizer, before)
-            assert "".join(map(speller.add, whole[len(before) :])) == text
-    cut = Speller(tokenizer, ())
+            detokenizer = Detokenizer(tokenizer, before)
+            assert "".join(map(detokenizer.add, whole[len(before) :])) == text
+    cut = Detokenizer(tokenizer, ())
     assert "".join(map(cut.add, tokenizer.encode("a😀😀")[:-1])) == "a😀"
 
 
@@ -173,10 +174,10 @@ def test_stop_words_do_not_depend_on_where_pieces_end(keep):
         text, *words = ("".join(random.choice(list("abc"), size)) for size in (20, 3, 4))
         end = next((end for end in range(21) if text[:end].endswith(tuple(words))), None)
         cut = 0 if keep or end is None else max(len(word) for word in words if text[:end].endswith(word))
-        stopper, shown, cuts = Stopper(words, keep), "", sorted(random.integers(0, 20, 6))
+        matcher, shown, cuts = StopMatcher(words, keep), "", sorted(random.integers(0, 20, 6))
         for start, stop in zip([0, *cuts], [*cuts, 20], strict=True):
-            shown += "" if stopper.stopped else stopper.add(text[start:stop])
-        assert shown + stopper.held == text[: None if end is None else end - cut]
+            shown += "" if matcher.stopped else matcher.add(text[start:stop])
+        assert shown + matcher.held == text[: None if end is None else end - cut]
 
 
 def test_words_on_a_real_model(smol):
@@ -234,7 +235,7 @@ def test_an_answer_is_the_same_alone_as_in_any_batch(request, which, swaps):
 def test_threads_share_a_model_within_a_tight_budget(quantized):
     model = Model(quantized, max_batch=8, context=200)
     expected = [greedy(model, prompt_of(5 + 10 * seed, seed), 30) for seed in range(12)]
-    rows, sizes, real = model.scheduler.rows, [], model._backend.resize
+    rows, sizes, real = model.scheduler.cache, [], model._backend.resize
     rows.budget, model._backend.resize = 500, lambda *given: sizes.append(given[0] * given[1]) or real(*given)
     rows.forget()
     with ThreadPoolExecutor(12) as pool:
@@ -261,12 +262,12 @@ def test_batches_are_padded_to_sizes_that_agree(odd_one_out, expected):
         def run(self, first, ids, *_):
             return np.array([[odd_one_out(len(ids), row)] for row in range(len(ids))], np.float32)
 
-    assert steady_padding(Kernels(), 10, 1) == expected
+    assert invariant_padding(Kernels(), 10, 1) == expected
 
 
 def test_more_threads_than_heads_keep_long_answers_steady(smol):
     model, job = Model(smol, threads=20, max_batch=4), {"max_tokens": 3, "log_probs": True, "end_ids": []}
-    assert model.scheduler.rows._padded(1) * model.folder.heads >= 20
+    assert model.scheduler.cache._padded(1) * model.folder.heads >= 20
     assert model.generate([5], **job).log_probs == [model.stream([5], **job) for _ in range(3)][1].wait().log_probs
 
 
@@ -291,7 +292,7 @@ def test_a_dropped_model_is_released_while_its_answers_are_kept(exact):
 def test_the_cache_is_sized_for_the_request(exact):
     model = Model(exact)
     model.generate(prompt_of(10), max_tokens=5)
-    assert (len(model.scheduler.rows), model.scheduler.rows.length) == (1, 15)
+    assert (len(model.scheduler.cache), model.scheduler.cache.length) == (1, 15)
 
 
 def test_memory_is_checked_before_loading(exact, monkeypatch):

@@ -4,8 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from olive_ext.host.amendments import PASS_MODULES
-from olive_ext.steps.registry import TRANSFORMS
+from olive_ext.olive_integration.patches import PASS_MODULES
+from olive_ext.transforms.registry import TRANSFORMS
 from olive_ext.workflow.file import shipped_workflows
 
 CHECKOUT = Path(__file__).parents[1]
@@ -21,7 +21,7 @@ def python(script, cwd=None):
 
 def test_the_hook_is_installed_and_imports_nothing_else():
     loaded = python("import sys; print(*(m for m in sys.modules if m.startswith(('olive', 'numpy', 'typing'))))")
-    assert sorted(loaded) == ["olive_ext", "olive_ext.host", "olive_ext.host.hook"]
+    assert sorted(loaded) == ["olive_ext", "olive_ext.olive_integration", "olive_ext.olive_integration.hook"]
 
 
 def test_passes_and_workflows_live_inside_the_package():

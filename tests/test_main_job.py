@@ -311,8 +311,8 @@ def test_streamlining_changes_no_logit(family, provider, monkeypatch):
     passes = CONVERT, OPTIMIZE, QUANTIZE | {"accuracy_level": 0}
     ids, mask = decoding.tokens(length=12), (np.arange(12) < [[12], [7]]).astype(np.int64)
     streamlined = build(made.path, *passes, provider=provider)
-    for name in ("absorb_scales", "find_packs", "pick_early"):
-        monkeypatch.setattr(f"olive_ext.graph.quantize.{name}", lambda *_, **__: ())
+    for name in ("fold_scales", "find_groups", "pick_early"):
+        monkeypatch.setattr(f"olive_ext.graph.quantization.rewrite.{name}", lambda *_, **__: ())
     plain = build(made.path, *passes, provider=provider, output="plain")
     assert decoding.operators(streamlined)["Mul"] < decoding.operators(plain)["Mul"]
     assert error(*(decoding.Stepper(folder, 2).step(ids, mask) for folder in (streamlined, plain))) < 1e-5

@@ -11,7 +11,7 @@ import pytest
 from junitparser import JUnitXml
 
 from olive_ext.errors import OliveExtError
-from olive_ext.manifest import content_of, damage_in
+from olive_ext.formats.manifest import content_of, damage_in
 from olive_ext.nightly import judging
 from olive_ext.nightly.jobs import Retention, Tolerance, read_night
 from olive_ext.nightly.results import Result, junit, markdown

@@ -15,8 +15,8 @@ from pathlib import Path
 import pytest
 
 from olive_ext.cli.failures import exit_code_of
+from olive_ext.common.files import content_digest
 from olive_ext.errors import OliveExtError
-from olive_ext.stamps import content_digest
 from olive_ext.workflow import cache
 from support import checkpoints
 from support.decoding import logit_error

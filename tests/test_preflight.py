@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from olive_ext.checkpoints.describe import describe
+from olive_ext.common.units import GIB, MIB
 from olive_ext.hardware import machine
 from olive_ext.hardware.gpus import Gpu, from_sysfs
 from olive_ext.preflight import needs, report
-from olive_ext.units import GIB, MIB
 from olive_ext.weights.recipe import Stored
 from olive_ext.workflow.run import builder_for
 from support import checkpoints

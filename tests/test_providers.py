@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 import pytest
 
-from olive_ext.graph.providers import DIRECTML
+from olive_ext.providers import DIRECTML
 
 
 def test_directml_has_every_operator_and_type_in_the_table():

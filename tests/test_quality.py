@@ -10,9 +10,9 @@ import transformers
 
 from olive_ext.errors import OliveExtError
 from olive_ext.layerwise import quality, texts
+from olive_ext.transforms.source import source_at
 from olive_ext.workflow.cache import Cache
 from olive_ext.workflow.evaluation import evaluate
-from olive_ext.workflow.source import source_at
 from support import checkpoints, decoding
 from support.workflows import CONVERT, HALF, OPTIMIZE, QUANTIZE, build, command, document, last_footprint, run
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from olive_ext.common.isolation import Failed, call_alone
 from olive_ext.errors import OliveExtError
-from olive_ext.isolation import Failed, call_alone
 from olive_ext.runtime import Model
 from olive_ext.selection import measuring
 from olive_ext.selection.reading import read_footprints
-from olive_ext.steps import conversion
+from olive_ext.transforms import conversion
 from support.workflows import CONVERT, HALF, OPTIMIZE, QUANTIZE, command, contents, document, run
 
 SEARCH = {"execution_order": "joint", "sampler": "sequential"}

@@ -13,12 +13,12 @@ import pytest
 from typer.testing import CliRunner
 
 from olive_ext.cli.main import app
+from olive_ext.common.units import GIB, MIB
 from olive_ext.errors import OliveExtError
 from olive_ext.hardware.gpus import Gpu
 from olive_ext.selection import budget
 from olive_ext.selection.choosing import undominated
 from olive_ext.selection.reading import read_footprints
-from olive_ext.units import GIB, MIB
 from support.decoding import session
 from support.footprints import node, record, stand_in
 from support.workflows import command, saved

@@ -6,12 +6,12 @@ import re
 import numpy as np
 import pytest
 
+from olive_ext.common.units import GIB, MIB
 from olive_ext.errors import OliveExtError
 from olive_ext.hardware.gpus import Gpu
 from olive_ext.preflight import report
 from olive_ext.runtime import Model, devices
 from olive_ext.runtime.folder import read_folder
-from olive_ext.units import GIB, MIB
 from olive_ext.workflow.run import builder_for
 from olive_ext.workflow.summary import summarize
 from support import checkpoints

@@ -4,9 +4,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from olive_ext.common.units import parse_size
 from olive_ext.errors import OliveExtError
-from olive_ext.quant.blockwise import Grid, Rounded
-from olive_ext.units import parse_size
+from olive_ext.quant.blockwise import QuantSpec, Rounded
 from olive_ext.weights import arrays, layout, writer
 from olive_ext.weights.blob import LocalFile
 from olive_ext.weights.compare import Comparer
@@ -104,11 +104,11 @@ def test_weights_that_differ_in_one_element_are_told_apart():
     assert Comparer(thorough=True).same(InMemory(first), layout.transposed(InMemory(first.T.copy())))
 
 
-def decoded(coding):
-    codes, scales, zeros = (output.array() for output in coding.outputs)
-    if coding.grid.bits == 4:
+def decoded(quantized):
+    codes, scales, zeros = (output.array() for output in quantized.outputs)
+    if quantized.spec.bits == 4:
         codes, zeros = (np.stack([p & 15, p >> 4], -1).reshape(*p.shape[:-1], -1) for p in (codes, zeros))
-    steps = codes.astype("f4") - zeros[:, : coding.grid.blocks, None]
+    steps = codes.astype("f4") - zeros[:, : quantized.spec.blocks, None]
     return (steps * scales[..., None].astype("f4")).reshape(len(codes), -1)
 
 
@@ -121,8 +121,8 @@ def test_quantization_is_as_good_as_its_step_and_search_improves_it(seed):
     weights[0], weights[1], weights[2] = 0, 3, np.abs(weights[2])
     weights = weights.astype(dtype)
     width, exact = weights.shape[1], weights.astype("f4")
-    grid = Grid(bits, block, -(-width // block) + seed % 2, np.dtype(rng.choice(["f2", "f4"])))
-    plain, searched = (decoded(Rounded(InMemory(weights), grid, symmetric, search)) for search in (False, True))
+    spec = QuantSpec(bits, block, -(-width // block) + seed % 2, np.dtype(rng.choice(["f2", "f4"])))
+    plain, searched = (decoded(Rounded(InMemory(weights), spec, symmetric, search)) for search in (False, True))
     assert not searched[:, width:].any() and not searched[0].any()
     plain_error, searched_error = (found[:, :width] - exact for found in (plain, searched))
     step = 2 * np.abs(exact).max(1, keepdims=True) / (2**bits - 2)

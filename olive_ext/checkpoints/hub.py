@@ -13,11 +13,11 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
 from olive_ext.checkpoints.repository import Repository
-from olive_ext.console import say
+from olive_ext.common.console import say
+from olive_ext.common.files import files_under, stamp
+from olive_ext.common.units import KIB
 from olive_ext.errors import OliveExtError
-from olive_ext.manifest import relative_name
-from olive_ext.stamps import files_under, stamp
-from olive_ext.units import KIB
+from olive_ext.formats.manifest import relative_name
 from olive_ext.weights.blob import Blob
 
 _TIMEOUT_SECONDS = 10

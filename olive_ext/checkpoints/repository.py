@@ -1,20 +1,17 @@
 """A model's files, in a local folder or on the Hugging Face Hub."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from olive_ext.documents import parse_json
-from olive_ext.errors import OliveExtError, nearest
-from olive_ext.units import MIB, format_size
+from olive_ext.common.documents import parse_json
+from olive_ext.common.units import MIB, format_size
+from olive_ext.errors import OliveExtError
 from olive_ext.weights.blob import Blob, LocalFile, file_named_by
 
 MAX_HEADER_BYTES = 100 * MIB
 """The most that a config, an index or a tensor header may hold. Real ones stay under 20 MiB."""
-
-_HUB_ID = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*(?:/\w[\w.-]*)?)/?", re.ASCII)
 
 
 class Repository(ABC):
@@ -48,7 +45,7 @@ class Repository(ABC):
         return parse_json(blob.fetch().read_bytes(), blob.name)
 
 
-class Folder(Repository):
+class LocalRepository(Repository):
     def __init__(self, path: Path) -> None:
         super().__init__()
         self.path, self.name = path, str(path)
@@ -72,19 +69,3 @@ def check_header_size(size: int, name: str) -> None:
             f"{name} has or claims a header of {format_size(size)}; the limit is {format_size(MAX_HEADER_BYTES)}. "
             "It is damaged or in another format. Download it again."
         )
-
-
-def open_repository(location: str, revision: str | None = None) -> Repository:
-    path = Path(location).expanduser()
-    if path.is_dir():
-        return Folder(path)
-    if path.exists():
-        raise OliveExtError(f"{location} is a file. Give the folder that holds the model.")
-    siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
-    no_folder = f"There is no folder '{location}'.{nearest(path.name, siblings)}"
-    hub_id = _HUB_ID.fullmatch(location)
-    if not hub_id:
-        raise OliveExtError(no_folder)
-    from olive_ext.checkpoints.hub import open_hub
-
-    return open_hub(hub_id[1], revision, no_folder)

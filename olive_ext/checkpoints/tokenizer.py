@@ -9,11 +9,11 @@ from typing import Any
 from olive_ext.checkpoints import meta
 from olive_ext.checkpoints.checkpoint import Checkpoint
 from olive_ext.checkpoints.families import FAMILIES
-from olive_ext.checkpoints.repository import Folder, Repository
-from olive_ext.companions import Companion
-from olive_ext.documents import dump_json, explain_impostor
+from olive_ext.checkpoints.repository import LocalRepository, Repository
+from olive_ext.common.documents import dump_json, explain_impostor
+from olive_ext.common.units import MIB
 from olive_ext.errors import OliveExtError
-from olive_ext.units import MIB
+from olive_ext.formats.companions import Companion
 from olive_ext.weights.blob import Blob, LocalFile
 
 _COPIED = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
@@ -76,7 +76,7 @@ def _tokenizer(source: Repository, config: dict[str, Any]) -> dict[str, Companio
         files["tokenizer.json"] = Companion.copy_of(source.file("tokenizer.json"))
     else:
         slow = {name: source.file(name) for name in _SLOW_FORMS if name in source.names}
-        if not slow and isinstance(source, Folder) and meta.is_meta(source):
+        if not slow and isinstance(source, LocalRepository) and meta.is_meta(source):
             above = source.path.absolute().parent / "tokenizer.model"  # where Meta's download puts it
             slow = {above.name: source.used.setdefault(above.name, LocalFile(above))} if above.is_file() else {}
         if not slow:

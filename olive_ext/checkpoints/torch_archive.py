@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from olive_ext.checkpoints.repository import check_header_size
-from olive_ext.documents import explain_impostor
+from olive_ext.common.documents import explain_impostor
 from olive_ext.errors import OliveExtError
 from olive_ext.weights.blob import Blob
 from olive_ext.weights.layout import Window, transposed

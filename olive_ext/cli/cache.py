@@ -4,9 +4,9 @@ import time
 from pathlib import Path
 
 from olive_ext.cli.tables import print_json, print_table
-from olive_ext.console import say
+from olive_ext.common.console import say
+from olive_ext.common.units import format_size, parse_size
 from olive_ext.errors import OliveExtError
-from olive_ext.units import format_size, parse_size
 from olive_ext.workflow.cache import Cache
 
 _DAY = 86_400

@@ -3,9 +3,9 @@
 from dataclasses import asdict
 
 from olive_ext.cli.tables import print_json, print_table
+from olive_ext.common.units import format_size
 from olive_ext.errors import OliveExtError
 from olive_ext.preflight.installation import examine
-from olive_ext.units import format_size
 
 
 def show_doctor(*, as_json: bool) -> None:

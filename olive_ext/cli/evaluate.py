@@ -6,8 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 
 from olive_ext.cli.tables import print_json, print_table
-from olive_ext.imports import fast_imports
-from olive_ext.privacy import silence_libraries
+from olive_ext.common.imports import fast_imports
+from olive_ext.common.privacy import silence_libraries
 
 _ROWS = {
     "kl": ("KL divergence", "{:.4f} +- {:.4f}"),
@@ -22,9 +22,9 @@ def show_quality(
 ) -> None:
     silence_libraries()
     with fast_imports():
+        from olive_ext.transforms.source import source_at
         from olive_ext.workflow.cache import Cache
         from olive_ext.workflow.evaluation import evaluate
-        from olive_ext.workflow.source import source_at
 
     with redirect_stdout(sys.stderr):
         against = source_at(reference, prefer_checkpoint=True) if reference else None

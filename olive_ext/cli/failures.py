@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 
-from olive_ext.console import remark
+from olive_ext.common.console import remark
 from olive_ext.errors import DEBUG, explain
 
 FAILED, INTERRUPTED = 1, 130

@@ -9,7 +9,7 @@ from typing import Any
 
 from olive_ext.cli.prompts import read_prefix
 from olive_ext.cli.tables import print_json
-from olive_ext.console import remark
+from olive_ext.common.console import remark
 from olive_ext.errors import OliveExtError
 from olive_ext.runtime.folder import read_folder
 from olive_ext.runtime.generation import Generation

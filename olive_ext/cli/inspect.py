@@ -5,11 +5,11 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from olive_ext.cli.tables import print_json, print_table
-from olive_ext.console import say
+from olive_ext.common.console import say
+from olive_ext.common.imports import fast_imports
+from olive_ext.common.privacy import silence_libraries
+from olive_ext.common.units import format_size
 from olive_ext.errors import some
-from olive_ext.imports import fast_imports
-from olive_ext.privacy import silence_libraries
-from olive_ext.units import format_size
 
 
 def _row(key: str, value: Any) -> tuple[str, str]:

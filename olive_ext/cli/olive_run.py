@@ -4,8 +4,8 @@ import argparse
 import sys
 from typing import Any
 
+from olive_ext.cli.build_process import run_and_exit
 from olive_ext.cli.failures import FAILED, complain, exit_code_of
-from olive_ext.cli.running import run_and_exit
 from olive_ext.errors import OliveExtError
 from olive_ext.workflow.file import find_workflow, read_workflow, uses_streaming
 

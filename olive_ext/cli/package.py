@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from olive_ext.console import say
+from olive_ext.common.console import say
+from olive_ext.common.units import format_size
 from olive_ext.errors import OliveExtError
 from olive_ext.packaging.azureml import azureml_files
 from olive_ext.packaging.bundle import Bundle, write_package
 from olive_ext.packaging.triton import triton_files
-from olive_ext.units import format_size
 
 
 def show_package(

@@ -5,15 +5,15 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from olive_ext.cli.tables import print_json, print_table
-from olive_ext.console import say
-from olive_ext.host.start import open_workflow
-from olive_ext.units import format_size
+from olive_ext.common.console import say
+from olive_ext.common.units import format_size
+from olive_ext.olive_integration.start import open_workflow
+from olive_ext.workflow.forecast import preflight
 
 
 def show_preflight(name: str, overrides: dict[str, Any], context: int | None, batch: int, *, as_json: bool) -> None:
     workflow = open_workflow(name, **overrides)
     from olive_ext.hardware.gpus import find_gpus
-    from olive_ext.preflight.report import preflight
     from olive_ext.workflow.run import builder_for
 
     with redirect_stdout(sys.stderr):

@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from olive_ext.documents import decode_text
+from olive_ext.common.documents import decode_text
+from olive_ext.common.units import MIB, format_size
 from olive_ext.errors import OliveExtError
-from olive_ext.units import MIB, format_size
 
 _MAX_FILE = 64 * MIB
 

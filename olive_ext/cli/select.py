@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from olive_ext.cli.tables import print_json, print_table
-from olive_ext.console import say
-from olive_ext.documents import describe_invalid
+from olive_ext.common.console import say
+from olive_ext.common.documents import describe_invalid
+from olive_ext.common.imports import fast_imports
 from olive_ext.errors import OliveExtError
-from olive_ext.imports import fast_imports
 from olive_ext.selection.budget import Budget, Limits
 from olive_ext.selection.choosing import Choice, choose
 from olive_ext.selection.figures import FIRST_TOKEN, MEMORY, SIZE, title_of

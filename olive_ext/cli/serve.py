@@ -4,7 +4,7 @@ from contextlib import closing
 from typing import Any
 
 from olive_ext.cli.generate import announce
-from olive_ext.console import remark
+from olive_ext.common.console import remark
 from olive_ext.serve.app import Server, listen, make_app
 from olive_ext.serve.guard import Access
 from olive_ext.serve.service import MAX_QUEUE, Service, load_for_serving

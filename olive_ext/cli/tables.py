@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from olive_ext.console import say
+from olive_ext.common.console import say
 
 
 def print_table(rows: Iterable[Sequence[object]], indent: str = "") -> None:

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from olive_ext.cli.failures import FAILED, INTERRUPTED, complain
-from olive_ext.isolation import describe_exit, end_with, python, was_killed
+from olive_ext.common.isolation import describe_exit, end_with, python, was_killed
 
 
 def supervise(name: str, overrides: dict[str, Any], *, debug: bool) -> int:
@@ -37,7 +37,7 @@ def supervise(name: str, overrides: dict[str, Any], *, debug: bool) -> int:
 
 
 def _work() -> None:
-    from olive_ext.cli.running import run_and_exit
+    from olive_ext.cli.build_process import run_and_exit
 
     parent_id, name, overrides, debug = json.loads(sys.argv[1])
     end_with(parent_id)

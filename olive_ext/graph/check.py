@@ -6,12 +6,12 @@ import onnx
 import onnx_ir as ir
 from onnx_ir import DataType
 
+from olive_ext.common.privacy import import_onnxruntime
 from olive_ext.errors import OliveExtError, some
 from olive_ext.graph.emit import MICROSOFT, operator_of
 from olive_ext.graph.placement import capture_faults
-from olive_ext.graph.providers import CPU, Provider
 from olive_ext.graph.types import infer_types
-from olive_ext.privacy import import_onnxruntime
+from olive_ext.providers import CPU, Provider
 from olive_ext.runtime.folder import IN_PLACE
 from olive_ext.weights.skeleton import Skeleton, subgraphs
 

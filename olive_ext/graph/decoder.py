@@ -13,7 +13,7 @@ from olive_ext.description import EMBEDDING, HEAD, Decoder, Layer
 from olive_ext.graph.blocks import Attention, GeluTanh, LastToken, Norm, Rotary, length, soft_cap, steps
 from olive_ext.graph.emit import HEADROOM, WIDE, Emitter
 from olive_ext.graph.rope import rotary_operands
-from olive_ext.runtime.folder import PREFIX
+from olive_ext.runtime.folder import INPUTS_EMBEDS
 from olive_ext.weights.layout import transposed
 from olive_ext.weights.recipe import Recipe
 from olive_ext.weights.values import Affine, Finite, cast
@@ -55,12 +55,12 @@ class _Builder:
     def linear(self, module: str, x: Value, headroom: int | None = None) -> Value:
         e, bias = self.enter(module), f"{module}.bias"
         y = e("MatMul", x, e.weight(f"{module}.weight", transposed(self.recipe(f"{module}.weight"))))
-        product = y.producer()
+        matmul = y.producer()
         if bias in self.weights:
             y = e("Add", y, e.weight(bias, self.recipe(bias)))
-        if headroom and product is not None and (last := y.producer()) is not None:
-            product.metadata_props[HEADROOM] = str(headroom)
-            if last is not product:
+        if headroom and matmul is not None and (last := y.producer()) is not None:
+            matmul.metadata_props[HEADROOM] = str(headroom)
+            if last is not matmul:
                 last.metadata_props[WIDE] = "1"
         return y
 
@@ -139,7 +139,7 @@ class _Builder:
     def with_prefix(self, stream: Value) -> Value:
         """The given embeddings take the place of the tokens at the sequence's first positions."""
         decoder, e = self.decoder, self.e
-        given = self.input(PREFIX, ir.DataType.FLOAT, ["batch_size", "prefix_length", decoder.hidden])
+        given = self.input(INPUTS_EMBEDS, ir.DataType.FLOAT, ["batch_size", "prefix_length", decoder.hidden])
         count = length(e, given)
         own = e("Add", steps(e, length(e, self.tokens)), count)
         rows = e("Where", e("Less", self.positions, count), self.positions, own)

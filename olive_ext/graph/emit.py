@@ -20,7 +20,7 @@ WIDE = "olive_ext.wide"
 EXACT = "olive_ext.exact"
 """The node's table is not learned, and is never quantized."""
 HEADROOM = "olive_ext.headroom"
-"""The factor by which this product may exceed float16's range."""
+"""The factor by which this MatMul may exceed float16's range."""
 
 
 class Emitter:

@@ -13,7 +13,7 @@ from olive_ext.graph.genai import recorded_decoder
 from olive_ext.graph.heads import HeadLayout
 from olive_ext.graph.match import match
 from olive_ext.graph.placement import remove_uploads
-from olive_ext.graph.providers import Provider
+from olive_ext.providers import Provider
 from olive_ext.runtime.folder import IN_PLACE
 
 ROTARY = f"{MICROSOFT}::RotaryEmbedding"

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from olive_ext.common.privacy import import_onnxruntime
 from olive_ext.errors import OliveExtError, nearest
-from olive_ext.privacy import import_onnxruntime
 
 
 def _options_class() -> Any:

@@ -6,10 +6,10 @@ from typing import Any
 import onnx_ir as ir
 
 from olive_ext.description import Decoder
-from olive_ext.graph.merge import SWITCH, takes_past
-from olive_ext.graph.providers import Provider
-from olive_ext.runtime.folder import IN_PLACE, PREFIX
-from olive_ext.runtime.needs import USUAL_CONTEXT
+from olive_ext.formats.memory import USUAL_CONTEXT
+from olive_ext.graph.merge import USE_CACHE_BRANCH, takes_past
+from olive_ext.providers import Provider
+from olive_ext.runtime.folder import IN_PLACE, INPUTS_EMBEDS
 
 _KEY = "olive_ext.decoder"
 
@@ -34,15 +34,15 @@ def recorded_decoder(model: ir.Model) -> dict[str, Any] | None:
 def genai_config(model: ir.Model, filename: str, provider: Provider) -> dict[str, Any] | None:
     """None for a graph that GenAI cannot drive."""
     section = recorded_decoder(model)
-    if section is None or not takes_past(model) or any(value.name == SWITCH for value in model.graph.inputs):
+    if section is None or not takes_past(model) or any(value.name == USE_CACHE_BRANCH for value in model.graph.inputs):
         return None
     providers: list[Any] = [{provider.genai_name: {}}] if provider.genai_name else []
     cache = next(value.shape for value in model.graph.inputs if value.name == "past_key_values.0.key")
     assert cache is not None
     section["decoder"] |= {"num_key_value_heads": cache[1], "head_size": cache[3]}  # the fuser may have widened heads
     section["decoder"] |= {"filename": filename, "session_options": {"provider_options": providers}}
-    if any(value.name == PREFIX for value in model.graph.inputs):
-        section["decoder"]["inputs"] = {PREFIX: PREFIX}
+    if any(value.name == INPUTS_EMBEDS for value in model.graph.inputs):
+        section["decoder"]["inputs"] = {INPUTS_EMBEDS: INPUTS_EMBEDS}
     search = {
         "max_length": min(section["context_length"], USUAL_CONTEXT),
         "past_present_share_buffer": IN_PLACE in model.metadata_props,

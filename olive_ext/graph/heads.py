@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from olive_ext.graph.emit import Emitter
-from olive_ext.graph.providers import Provider
+from olive_ext.providers import Provider
 
 _MOST_PADDING = 1.25
 

@@ -10,7 +10,7 @@ from olive_ext.weights.compare import Comparer
 from olive_ext.weights.recipe import Recipe
 from olive_ext.weights.skeleton import Weight
 
-SWITCH = "use_cache_branch"
+USE_CACHE_BRANCH = "use_cache_branch"
 
 
 def takes_past(model: ir.Model) -> bool:
@@ -111,7 +111,7 @@ def merge(first: ir.Model, later: ir.Model, comparer: Comparer, *, strict: bool)
     own, later_own = ({v.name or "": v for v in m.graph.inputs if not v.is_initializer()} for m in (first, later))
     inputs = {name: _either(name, value, later_own.get(name)) for name, value in own.items()}
     inputs |= {name: _either(name, value, None) for name, value in later_own.items() if name not in inputs}
-    switch = Value(name=SWITCH, type=ir.TensorType(DataType.BOOL), shape=ir.Shape([1]))
+    switch = Value(name=USE_CACHE_BRANCH, type=ir.TensorType(DataType.BOOL), shape=ir.Shape([1]))
     results = [_either(name, value, later_outputs.get(name)) for name, value in outputs.items()]
 
     filler = Emitter(later.graph)

@@ -38,7 +38,7 @@ def _shrink_input(e: Emitter, projection: ir.Node, scale: float) -> None:
 
 
 def _shrink(e: Emitter, last: ir.Node, scale: float) -> None:
-    """`last` ends a projection: it is the product, or the sum of its planes."""
+    """`last` ends a projection: it is the MatMul, or the sum of its planes."""
     plane = last.inputs[0].producer() if last.op_type == "Add" and last.inputs[0] is not None else None
     _shrink_input(e, plane or last, scale)
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 import xxhash
 
+from olive_ext.common.units import GIB
 from olive_ext.hardware.gpus import find_gpus
 from olive_ext.hardware.machine import cores
-from olive_ext.units import GIB
 
 
 def _processor() -> str:

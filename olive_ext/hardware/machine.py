@@ -1,9 +1,8 @@
-"""The memory, cores and disk that this process may really use."""
+"""The memory and cores that this process may really use."""
 
 import ctypes
 import math
 import os
-import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -83,13 +82,3 @@ def cores() -> int:
 def physical_cores() -> int:
     """Inference gains nothing from a second thread on one core."""
     return min(cores(), psutil.cpu_count(logical=False) or cores())
-
-
-class Volume(NamedTuple):
-    device: int
-    free: int
-
-
-def volume_of(path: Path) -> Volume:
-    existing = next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
-    return Volume(existing.stat().st_dev, shutil.disk_usage(existing).free)

@@ -1,108 +1,106 @@
-"""Calibrates a decoder one rank at a time, with its activations on disk, and resumes after a kill.
-
-Two streams pass through the model: one through the exact weights, and one through those already quantized.
-"""
+"""Calibrated quantization of one decoder: what it will need, the choice of specs for a size, and the run itself."""
 
 import json
-import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-import numpy as np
+import onnx_ir as ir
 
-from olive_ext.console import progress, say
-from olive_ext.graph.sites import Site
-from olive_ext.layerwise.cut import Ranked
-from olive_ext.layerwise.fitting import fit, gather_moments
-from olive_ext.layerwise.products import Algebra, Rank, input_name
-from olive_ext.layerwise.spill import Spilled
-from olive_ext.layerwise.texts import Sample
-from olive_ext.quant.blockwise import Blockwise, Finished, Rounded
-from olive_ext.stamps import content_digest, files_under
-from olive_ext.weights.blob import LocalFile
-from olive_ext.weights.recipe import Stored
+from olive_ext.common.console import progress
+from olive_ext.common.units import MIB
+from olive_ext.errors import OliveExtError
+from olive_ext.formats.companions import Companion
+from olive_ext.graph.genai import recorded_decoder
+from olive_ext.graph.quantization.scheme import Scheme
+from olive_ext.graph.quantization.sites import Site
+from olive_ext.layerwise import texts
+from olive_ext.layerwise.cut import SegmentedGraph
+from olive_ext.quant.allocation import allocate
+from olive_ext.quant.balance import Balance
+from olive_ext.quant.blockwise import BLOCK_SIZES, QuantizedWeight, QuantSpec, Rounded
 
-
-class Journal:
-    """What is finished in a work folder. Every file has its digest here, so one that a crash damaged is noticed."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._path = folder, folder / "journal.json"
-        self.state: dict[str, Any] = {"rank": 0, "files": {}}
-        if self._path.is_file():
-            try:
-                state = json.loads(self._path.read_bytes())
-                if all(content_digest(folder / name) == digest for name, digest in state["files"].items()):
-                    self.state = state
-            except (OSError, ValueError):
-                pass
-
-    def record(self, files: Collection[str] = (), **changes: Any) -> None:
-        known = self.state["files"]
-        digests = {name: known.get(name) or content_digest(self.folder / name) for name in files}
-        self.state |= changes | {"files": digests}
-        draft = self._path.with_suffix(".draft")
-        draft.write_text(json.dumps(self.state))
-        draft.replace(self._path)
+CALIBRATED_ON = "olive_ext.calibrated_on"
+"""Model metadata: digests of passages of the calibration text, by which an evaluation on it is refused."""
+_TORCH = 450 * MIB
 
 
-def _finished(coding: Rounded, path: Path) -> Finished:
-    blob, offset, parts = LocalFile(path), 0, []
-    for output in coding.outputs:
-        parts.append(Stored(blob, offset, output.dtype, (output.shape[0], output.size // output.shape[0]), path.name))
-        offset += output.nbytes
-    factors = Stored(blob, offset, coding.grid.scale_dtype, (coding.source.width,), path.name)
-    return Finished(coding.source, coding.grid, tuple(parts), input_scale=factors if coding.input_scale else None)
+@dataclass(frozen=True)
+class Calibration:
+    scheme: Scheme
+    methods: Sequence[str]
+    text: Path | None
+    tokens: int
+    device: str
+    threads: int
+
+    def quantized(self, site: Site, spec: QuantSpec) -> Rounded:
+        quantized = self.scheme.rounded(site, spec)
+        if "awq" in self.methods and spec.bits == 4:  # a stand-in for the factors that the search will find
+            return replace(quantized, input_scale=Balance(site.matrix, 0, spec.scale_dtype))
+        return quantized
+
+    def choices(self, site: Site, *, free: bool, usual: QuantSpec) -> list[Rounded]:
+        """The ways to quantize a site. The first is the one whose sensitivity is measured."""
+        if not free:
+            return [self.quantized(site, usual)]
+        specs = [self.scheme.spec(site, 4, block) for block in (self.scheme.block, *BLOCK_SIZES)]
+        specs.append(replace(self.scheme, bits=4).usual_spec(site, 8))
+        return [self.quantized(site, spec) for spec in dict.fromkeys(specs)]
+
+    def needs(self, sites: Sequence[Site], table_size: int) -> tuple[int, int]:
+        """The memory that the run adds to the process, and its disk beside the codes."""
+        widest, largest = max(site.matrix.width for site in sites), max(site.matrix.size for site in sites)
+        fitting = (17 * widest**2 if "gptq" in self.methods else 0) + 16 * 4 * texts.WINDOW * widest + 26 * largest
+        item = max(int(site.dtype.itemsize) for site in sites)
+        return _TORCH + max(fitting, 7 * table_size), 2 * self.tokens * 2 * (item + 2) * widest
+
+    def run(
+        self,
+        model: ir.Model,
+        choices: Mapping[Site, Sequence[Rounded]],
+        budget: int,
+        tokenizer: Companion | None,
+        folder: Path,
+    ) -> dict[Site, QuantizedWeight]:
+        from olive_ext.layerwise.segment import Algebra
+        from olive_ext.layerwise.sensitivity import measure_sensitivity
+        from olive_ext.layerwise.sequential import Journal, calibrate
+
+        if tokenizer is None:
+            raise OliveExtError("Calibration needs the model's tokenizer, and this model has none.")
+        tokenizer.write(folder / "tokenizer.json")
+        context = (recorded_decoder(model) or {}).get("context_length", texts.WINDOW)
+        path = self.text or texts.CALIBRATION_TEXT
+        sample = texts.Encoder(folder / "tokenizer.json", context).sample(
+            texts.read_text(path, self.tokens), self.tokens, str(path), vary=self.text is None
+        )
+        model.metadata_props[CALIBRATED_ON] = json.dumps(sorted(set(texts.passages(sample.text))))
+        segmented, algebra, journal = SegmentedGraph(model), Algebra(self.device, self.threads), Journal(folder)
+        if "chosen" not in journal.state:
+            chosen = [0] * len(choices)
+            if any(len(options) > 1 for options in choices.values()):
+                specs = {site: [quantized.spec for quantized in options] for site, options in choices.items()}
+                with progress(
+                    "Measuring each tensor's sensitivity", len(segmented.segments), in_bytes=False
+                ) as advance:
+                    sensitivity = measure_sensitivity(segmented, specs, sample.windows[0], algebra, advance)
+                sized = [
+                    [(c.nbytes, h) for c, h in zip(choices[site], sensitivity[site], strict=True)] for site in choices
+                ]
+                chosen = allocate(sized, budget)
+            journal.record(chosen=chosen)
+        quantized_weights = {
+            site: choices[site][index] for site, index in zip(choices, journal.state["chosen"], strict=True)
+        }
+        return (
+            calibrate(segmented, quantized_weights, sample, self.methods, algebra, journal)
+            if self.methods
+            else dict(quantized_weights)
+        )
 
 
-def calibrate(
-    ranked: Ranked,
-    codings: Mapping[Site, Rounded],
-    sample: Sample,
-    methods: Collection[str],
-    algebra: Algebra,
-    journal: Journal,
-) -> dict[Site, Blockwise]:
-    folder, results = journal.folder, {site: journal.folder / f"{index}.codes" for index, site in enumerate(codings)}
-    windows = sample.windows
-    nodes = {site.node: site for site in codings}
-    last = max(index for index, rank in enumerate(ranked.ranks) if any(node in nodes for node in rank))
-    start = journal.state["rank"]
-    if 0 < start <= last:
-        say(f"Resuming the calibration, of which {start / (last + 1):.0%} is done.")
-    exact, actual = ([Spilled(folder / "streams" / f"{side}{i}") for i in range(len(windows))] for side in "ea")
-    if not start:
-        for stream, ids in zip((*exact, *actual), (*windows, *windows), strict=True):
-            stream.update(ranked.first_step(ids))
-    remaining = [nodes[node].matrix.size for rank in ranked.ranks[start:] for node in rank if node in nodes]
-    with progress(
-        f"Calibrating on the {'GPU' if algebra.device.type == 'cuda' else 'CPU'}", sum(remaining), in_bytes=False
-    ) as advance:
-        for index in range(start, last + 1):
-            rank = Rank(ranked, index, codings, algebra)
-            originals, rounded = {}, {}
-            for name in dict.fromkeys(map(input_name, rank.sites)):
-                moments = gather_moments(name, exact, actual, algebra, sample.own_tokens, full="gptq" in methods)
-                for site in (site for site in rank.sites if input_name(site) == name):
-                    weights = algebra.weights(site)
-                    fitted = fit(weights, codings[site], moments, methods, algebra)
-                    with results[site].open("wb") as file:
-                        file.writelines(np.ascontiguousarray(tensor).data for tensor in fitted.tensors)
-                    originals[site], rounded[site] = (
-                        algebra.tensor(w, algebra.fast) for w in (weights, fitted.weights)
-                    )
-                    del weights, fitted
-                del moments
-            for streams, chosen in ((exact, originals), (actual, rounded)) if index < last else ():
-                for stream in streams:
-                    stream.update(rank.run(stream, chosen))
-            later = rank.later if index < last else ()
-            kept = [path for stream in (*exact, *actual) for path in stream.files_of(later)]
-            done = [name for name in files_under(folder) if name.endswith(".codes")]
-            journal.record([*done, *(path.relative_to(folder).as_posix() for path in kept)], rank=index + 1)
-            for stream in (*exact, *actual):
-                stream.keep_only(later)
-            advance(sum(site.matrix.size for site in rank.sites))
-    shutil.rmtree(folder / "streams")
-    return {site: _finished(coding, results[site]) for site, coding in codings.items()}
+def guess(choices: Mapping[Site, Sequence[Rounded]], budget: int) -> dict[Site, QuantizedWeight]:
+    """QuantizedWeights of the size that the measured ones will have, for the preflight."""
+    sized = [[(quantized.nbytes, 1 / quantized.nbytes) for quantized in options] for options in choices.values()]
+    return {site: choices[site][index] for site, index in zip(choices, allocate(sized, budget), strict=True)}

@@ -1,7 +1,7 @@
 """Cuts a graph into parts that run in turn, handing on the values that later parts need.
 
-Nodes are ranked by how many products with a weight lie between them and the inputs. In a decoder a layer is four
-ranks: the attention's inputs, its output, the MLP's inputs and its output. Any run of ranks is a valid part.
+Nodes are segmented by how many MatMuls with a weight lie between them and the inputs. In a decoder a layer is four
+segments: the attention's inputs, its output, the MLP's inputs and its output. Any run of segments is a valid part.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -11,18 +11,18 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from olive_ext.common.privacy import import_onnxruntime
 from olive_ext.errors import OliveExtError, Unscorable
 from olive_ext.graph.emit import subgraphs_of
-from olive_ext.graph.merge import SWITCH
-from olive_ext.graph.providers import CPU
-from olive_ext.graph.shortcut import is_pick
+from olive_ext.graph.last_token import is_pick
+from olive_ext.graph.merge import USE_CACHE_BRANCH
 from olive_ext.graph.types import infer_types
-from olive_ext.privacy import import_onnxruntime
-from olive_ext.runtime.folder import PREFIX
+from olive_ext.providers import CPU
+from olive_ext.runtime.folder import INPUTS_EMBEDS
 from olive_ext.weights.recipe import Recipe
 from olive_ext.weights.skeleton import Weight
 
-_PRODUCTS = ("MatMul", "Gemm", "FusedMatMul", "MatMulNBits")
+_MATMULS = ("MatMul", "Gemm", "FusedMatMul", "MatMulNBits")
 
 
 def inputs_of(node: ir.Node) -> list[ir.Value]:
@@ -41,7 +41,7 @@ class Part:
     outputs: list[ir.Value]
     initializers: list[ir.Value]
 
-    def load(self, threads: int) -> "Loaded":
+    def load(self, threads: int) -> "PartSession":
         def declared(value: ir.Value) -> onnx.ValueInfoProto:
             if value.dtype is None:
                 raise OliveExtError(f"The model cannot be run in parts, since the type of '{value.name}' is unknown.")
@@ -68,10 +68,10 @@ class Part:
             graph, opset_imports=opsets, ir_version=self.model.ir_version
         ).SerializeToString()
         del graph
-        return Loaded(proto, fed, threads)
+        return PartSession(proto, fed, threads)
 
 
-class Loaded:
+class PartSession:
     def __init__(self, proto: bytes, weights: dict[str, np.ndarray], threads: int) -> None:
         runtime = import_onnxruntime()
         if runtime is None:
@@ -88,32 +88,37 @@ class Loaded:
         return dict(zip(self.outputs, self._session.run(None, feed), strict=True))
 
 
-class Ranked:
-    """A decoder's nodes by rank, as far as its logits depend on them."""
+class SegmentedGraph:
+    """A decoder's nodes by segment, as far as its logits depend on them."""
 
     def __init__(self, model: ir.Model) -> None:
         names = [value.name for value in model.graph.inputs]
         logits = next((value for value in model.graph.outputs if value.name == "logits"), None)
-        if logits is None or "input_ids" not in names or SWITCH in names or not any("past" in (n or "") for n in names):
+        if (
+            logits is None
+            or "input_ids" not in names
+            or USE_CACHE_BRANCH in names
+            or not any("past" in (n or "") for n in names)
+        ):
             raise Unscorable(
                 "This needs one unmerged decoder, with input_ids, a cache and logits. Build it without 'decoder_pair'."
             )
         infer_types(model)
         self.model, self.logits = model, logits
-        self.ranks: list[list[ir.Node]] = [[]]
-        self._rank: dict[ir.Value, int] = dict.fromkeys((v for v in model.graph.inputs if not v.is_initializer()), 0)
+        self.segments: list[list[ir.Node]] = [[]]
+        self._segment: dict[ir.Value, int] = dict.fromkeys((v for v in model.graph.inputs if not v.is_initializer()), 0)
         needed, nodes = {logits}, []
         for node in reversed(model.graph):
             if needed.intersection(node.outputs):
                 needed.update(inputs_of(node))
                 nodes.append(node)
         for node in reversed(nodes):
-            known = [self._rank[value] for value in inputs_of(node) if value in self._rank]
+            known = [self._segment[value] for value in inputs_of(node) if value in self._segment]
             if known:  # the others compute constants, and go into every part that uses them
-                rank = max(known) + (node.op_type in _PRODUCTS and node.inputs[1] not in self._rank)
-                self.ranks += [[]] if rank == len(self.ranks) else []
-                self.ranks[rank].append(node)
-                self._rank |= dict.fromkeys(node.outputs, rank)
+                segment = max(known) + (node.op_type in _MATMULS and node.inputs[1] not in self._segment)
+                self.segments += [[]] if segment == len(self.segments) else []
+                self.segments[segment].append(node)
+                self._segment |= dict.fromkeys(node.outputs, segment)
 
     def part(self, nodes: Sequence[ir.Node], later: Collection[ir.Value]) -> Part:
         """`later` has the values that anything after these nodes reads."""
@@ -123,7 +128,7 @@ class Ranked:
         initializers: dict[ir.Value, None] = {}
 
         def need(value: ir.Value) -> None:
-            if value in self._rank:
+            if value in self._segment:
                 inputs.update({} if value in made else {value: None})
             elif (producer := value.producer()) is None:
                 initializers[value] = None
@@ -137,24 +142,27 @@ class Ranked:
         outputs = [value for node in nodes for value in node.outputs if value in later]
         return Part(self.model, [*constants, *nodes], list(inputs), outputs, list(initializers))
 
-    def read_from(self, rank: int) -> set[ir.Value]:
-        """The values that this rank and those after it read."""
-        return {self.logits, *(value for nodes in self.ranks[rank:] for node in nodes for value in inputs_of(node))}
+    def read_from(self, segment: int) -> set[ir.Value]:
+        """The values that this segment and those after it read."""
+        return {
+            self.logits,
+            *(value for nodes in self.segments[segment:] for node in nodes for value in inputs_of(node)),
+        }
 
     def parts(self, weight_bytes: int) -> Iterable[tuple[Part, set[str]]]:
-        """Runs of ranks with about that many bytes of weights, each with the names that are still needed after it."""
+        """Runs of segments with about that many bytes of weights, each with the names still needed after it."""
         start = 0
-        while start < len(self.ranks):
+        while start < len(self.segments):
             stop, size = start, 0
-            while stop < len(self.ranks):
-                recipes = recipes_of(self.part(self.ranks[stop], ()))
+            while stop < len(self.segments):
+                recipes = recipes_of(self.part(self.segments[stop], ()))
                 size += sum(recipe.nbytes for recipe in recipes)
                 if size > weight_bytes and stop > start:
                     break
                 stop += 1
             later = self.read_from(stop)
             yield (
-                self.part([n for nodes in self.ranks[start:stop] for n in nodes], later),
+                self.part([n for nodes in self.segments[start:stop] for n in nodes], later),
                 {v.name or "" for v in later},
             )
             start = stop
@@ -172,7 +180,7 @@ class Ranked:
             assert value.dtype is not None
             if name in known:
                 feed[name] = known[name].astype(value.dtype.numpy())
-            elif name == PREFIX and shape is not None:
+            elif name == INPUTS_EMBEDS and shape is not None:
                 feed[name] = np.zeros((1, 0, int(str(shape[2]))), value.dtype.numpy())
             elif "past" in name and shape is not None and len(shape) == 4 and isinstance(shape[1], int):
                 feed[name] = np.zeros(

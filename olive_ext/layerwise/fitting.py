@@ -1,4 +1,4 @@
-"""Codes the weights of one rank from the activations that reach them."""
+"""Quantizes the weights of one segment from the activations that reach them."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from olive_ext.errors import OliveExtError
-from olive_ext.layerwise.products import Algebra, Values
+from olive_ext.layerwise.segment import Algebra, Values
 from olive_ext.quant import awq, gptq
-from olive_ext.quant.blockwise import Rounded, dequantized, pack, round_to_grid
+from olive_ext.quant.blockwise import Rounded, dequantized, pack, round_to_nearest
 
 _OUTLIER = 8.0
 """No token counts for more than this many times the usual length. A model's first token can be thousands."""
@@ -21,10 +21,10 @@ _BATCH, _STRIP = 4, 2048
 
 @dataclass
 class Moments:
-    """Of the features x that the quantized model gives a product, where the exact model gives x + d."""
+    """Of the features x that the quantized model gives a MatMul, where the exact model gives x + d."""
 
     energy: np.ndarray
-    curvature: gptq.Curvature | None
+    hessian: gptq.Hessian | None
     drift: Any
     """The sum of dᵀx."""
 
@@ -52,14 +52,14 @@ def gather_moments(
             for strip in (slice(first, first + _STRIP) for first in range(0, x.shape[1], _STRIP)):
                 second[strip, : strip.stop] += x[:, strip].T @ x[:, : strip.stop]
                 drift[strip] += d[:, strip].T @ x
-    curvature = None
+    hessian = None
     if second is not None and drift is not None:
         drift = drift.to(algebra.fast)
         for first in range(_STRIP, len(second), _STRIP):
             second[:first, first : first + _STRIP] = second[first : first + _STRIP, :first].T
-        curvature = gptq.Curvature.of(second, gptq.damping_for(len(second), tokens))
+        hessian = gptq.Hessian.of(second, gptq.damping_for(len(second), tokens))
     energy = energy.cpu().numpy()
-    return Moments(energy + gptq.energy_floor(np.median(energy)), curvature, drift)
+    return Moments(energy + gptq.energy_floor(np.median(energy)), hessian, drift)
 
 
 @dataclass
@@ -70,30 +70,32 @@ class Fitted:
     """What they amount to."""
 
 
-def fit(weights: np.ndarray, coding: Rounded, moments: Moments, methods: Collection[str], algebra: Algebra) -> Fitted:
-    grid, curvature, width = coding.grid, moments.curvature, weights.shape[1]
+def fit(
+    weights: np.ndarray, quantized: Rounded, moments: Moments, methods: Collection[str], algebra: Algebra
+) -> Fitted:
+    spec, hessian, width = quantized.spec, moments.hessian, weights.shape[1]
     importance = moments.energy
-    if curvature:
+    if hessian:
         target = algebra.tensor(weights)
-        target = target + _CORRECTION * curvature.solve((target.to(algebra.fast) @ moments.drift).float())
-        weights, importance = target.cpu().numpy(), curvature.importance()
-    if "awq" in methods and coding.input_scale:
-        factors, _ = awq.best_input_scale(awq.sample_rows(weights), grid, importance)
+        target = target + _CORRECTION * hessian.solve((target.to(algebra.fast) @ moments.drift).float())
+        weights, importance = target.cpu().numpy(), hessian.importance()
+    if "awq" in methods and quantized.input_scale:
+        factors, _ = awq.best_input_scale(awq.sample_rows(weights), spec, importance)
     else:
-        factors = coding.input_scale.array() if coding.input_scale else np.ones(width, grid.scale_dtype)
+        factors = quantized.input_scale.array() if quantized.input_scale else np.ones(width, spec.scale_dtype)
     wide = factors.astype(np.float32)
     importance = importance * np.square(wide)
-    codes, scales, zeros = round_to_grid(
-        coding.checked(weights, 1 / wide),
-        grid,
+    codes, scales, zeros = round_to_nearest(
+        quantized.checked(weights, 1 / wide),
+        spec,
         gains=1 / wide,
         importance=importance / importance.mean() if "clip" in methods else None,
-        symmetric=coding.symmetric,
-        search=coding.search,
+        symmetric=quantized.symmetric,
+        search=quantized.search,
     )
-    if curvature:
-        unpacked = gptq.round_in_turn(algebra.tensor(weights), curvature, grid, scales, zeros, wide)
-        codes = pack(unpacked, grid.bits).reshape(codes.shape)
-    result = dequantized(codes, scales, zeros, grid.bits)[:, :width]
+    if hessian:
+        unpacked = gptq.round_in_turn(algebra.tensor(weights), hessian, spec, scales, zeros, wide)
+        codes = pack(unpacked, spec.bits).reshape(codes.shape)
+    result = dequantized(codes, scales, zeros, spec.bits)[:, :width]
     result *= wide
-    return Fitted((codes, coding.stored_scales(scales), pack(zeros, grid.bits), factors), result)
+    return Fitted((codes, quantized.stored_scales(scales), pack(zeros, spec.bits), factors), result)

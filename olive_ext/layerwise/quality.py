@@ -11,28 +11,28 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from olive_ext.console import progress
+from olive_ext.common.console import progress
+from olive_ext.common.units import MIB
 from olive_ext.errors import OliveExtError, Unscorable
-from olive_ext.layerwise.cut import Ranked
+from olive_ext.layerwise.cut import SegmentedGraph
 from olive_ext.layerwise.spill import Spilled
-from olive_ext.units import MIB
 
 _PART_BYTES = 200 * MIB
 
 
 @dataclass(frozen=True)
-class Figure:
+class Estimate:
     value: float
     error: float
     """The standard error, with runs of 32 tokens as the samples, since neighbouring tokens go together."""
 
     @classmethod
-    def mean_of(cls, values: np.ndarray) -> "Figure":
+    def mean_of(cls, values: np.ndarray) -> "Estimate":
         runs = [run.mean() for run in np.array_split(values, max(values.size // 32, 2))]
         return cls(float(values.mean()), float(np.std(runs, ddof=1) / math.sqrt(len(runs))))
 
-    def exp(self) -> "Figure":
-        return Figure(math.exp(self.value), math.exp(self.value) * self.error)
+    def exp(self) -> "Estimate":
+        return Estimate(math.exp(self.value), math.exp(self.value) * self.error)
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -44,11 +44,11 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 
 def predictions(model: ir.Model, windows: np.ndarray, scratch: Path, threads: int, label: str) -> Iterator[np.ndarray]:
     """For each window, the log-probabilities at its scored positions."""
-    ranked = Ranked(model)
+    segmented = SegmentedGraph(model)
     streams = [Spilled(scratch / str(index)) for index in range(len(windows))]
     for stream, ids in zip(streams, windows, strict=True):
-        stream.update(ranked.first_step(ids))
-    parts = list(ranked.parts(_PART_BYTES))
+        stream.update(segmented.first_step(ids))
+    parts = list(segmented.parts(_PART_BYTES))
     with progress(label, len(parts) * len(windows), in_bytes=False) as advance:
         for part, later in parts:
             loaded = part.load(threads)
@@ -65,7 +65,9 @@ def predictions(model: ir.Model, windows: np.ndarray, scratch: Path, threads: in
             del loaded
 
 
-def score(found: Iterator[np.ndarray], expected: Iterator[np.ndarray] | None, windows: np.ndarray) -> dict[str, Figure]:
+def score(
+    found: Iterator[np.ndarray], expected: Iterator[np.ndarray] | None, windows: np.ndarray
+) -> dict[str, Estimate]:
     columns: dict[str, list[np.ndarray]] = {}
     for ours, ids in zip(found, windows, strict=True):
         targets = np.arange(len(ours)), ids[len(ids) // 2 + 1 :]
@@ -80,5 +82,5 @@ def score(found: Iterator[np.ndarray], expected: Iterator[np.ndarray] | None, wi
             row["kl"] = np.einsum("ij,ij->i", np.exp(true), true - ours)
         for name, values in row.items():
             columns.setdefault(name, []).append(values.astype(np.float64))
-    figures = {name: Figure.mean_of(np.concatenate(values)) for name, values in columns.items()}
+    figures = {name: Estimate.mean_of(np.concatenate(values)) for name, values in columns.items()}
     return {name: figure.exp() if "perplexity" in name else figure for name, figure in figures.items()}

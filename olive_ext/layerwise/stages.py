@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from olive_ext.errors import OliveExtError
 from olive_ext.graph.genai import recorded_decoder
-from olive_ext.layerwise.cut import Part, Ranked, inputs_of, recipes_of
+from olive_ext.layerwise.cut import Part, SegmentedGraph, inputs_of, recipes_of
 
 
 class _Copy:
@@ -68,25 +68,25 @@ class Layers:
         section = recorded_decoder(model)
         if section is None:
             raise OliveExtError("Only a decoder of a family with a builder can be split.")
-        self._ranked, self._model, self._hidden = Ranked(model), model, section["decoder"]["hidden_size"]
-        rank_of = {node: rank for rank, nodes in enumerate(self._ranked.ranks) for node in nodes}
+        self._graph, self._model, self._hidden = SegmentedGraph(model), model, section["decoder"]["hidden_size"]
+        segment_of = {node: segment for segment, nodes in enumerate(self._graph.segments) for node in nodes}
         self.count: int = section["decoder"]["num_hidden_layers"]
         outputs = {value.name: value for value in model.graph.outputs}
-        starts = [rank_of[outputs[f"present.{layer}.key"].producer()] for layer in range(1, self.count)]  # type: ignore[index]
-        self._starts = [1, *starts, len(self._ranked.ranks)]
+        starts = [segment_of[outputs[f"present.{layer}.key"].producer()] for layer in range(1, self.count)]  # type: ignore[index]
+        self._starts = [1, *starts, len(self._graph.segments)]
         self._layers = [self._part(layer, layer + 1) for layer in range(self.count)]
 
     def _part(self, start: int, stop: int) -> Part:
         """What depends only on the inputs, such as lengths and masks, is computed again by each stage."""
-        ranked, later = self._ranked, self._starts[stop]
-        nodes = [node for rank in ranked.ranks[self._starts[start] : later] for node in rank]
+        segmented, later = self._graph, self._starts[stop]
+        nodes = [node for segment in segmented.segments[self._starts[start] : later] for node in segment]
         needed = {value for node in nodes for value in inputs_of(node)}
-        for node in reversed(ranked.ranks[0]):
+        for node in reversed(segmented.segments[0]):
             if needed.intersection(node.outputs):
                 needed.update(inputs_of(node))
                 nodes.insert(0, node)
-        handed = ranked.read_from(later) - {value for node in ranked.ranks[0] for value in node.outputs}
-        return ranked.part(nodes, {*handed, *self._model.graph.outputs})
+        handed = segmented.read_from(later) - {value for node in segmented.segments[0] for value in node.outputs}
+        return segmented.part(nodes, {*handed, *self._model.graph.outputs})
 
     def _is_foreign_cache(self, value: ir.Value, start: int, stop: int) -> bool:
         name = value.name or ""

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from olive_ext.documents import Size, describe_invalid, listed, read_settings
+from olive_ext.common.documents import Size, describe_invalid, listed, read_settings
+from olive_ext.common.units import parse_duration
 from olive_ext.errors import OliveExtError, nearest
-from olive_ext.footprints import file_name
+from olive_ext.formats.footprint import file_name
 from olive_ext.selection.budget import Budget
-from olive_ext.units import parse_duration
 
 MAX_JOBS = 1000
 Share = Annotated[float, Field(ge=0, le=10)]

@@ -9,15 +9,15 @@ from typing import Any
 
 from filelock import Timeout
 
-from olive_ext.console import say
+from olive_ext.common.console import say
+from olive_ext.common.files import locked
+from olive_ext.common.isolation import call_alone
 from olive_ext.errors import OliveExtError, explain, nearest
-from olive_ext.isolation import call_alone
+from olive_ext.nightly.executors import Executor, Ticket, open_executor
 from olive_ext.nightly.jobs import Job, Night, read_night
 from olive_ext.nightly.results import Result, Status, save_results, tally
-from olive_ext.nightly.sites import Site, Ticket, open_site
 from olive_ext.nightly.store import LOG, JobFolder
 from olive_ext.workflow.cache import Cache
-from olive_ext.workflow.folder import locked
 
 _ATTEMPTS = 3
 _POLL_SECONDS = 0.2
@@ -38,8 +38,8 @@ class _Entry:
 
 
 class _Coordinator:
-    def __init__(self, night: Night, names: Collection[str], site: Site, *, force: bool, accept: bool) -> None:
-        self.night, self.site, self.force, self.accept = night, site, force, accept
+    def __init__(self, night: Night, names: Collection[str], executor: Executor, *, force: bool, accept: bool) -> None:
+        self.night, self.executor, self.force, self.accept = night, executor, force, accept
         self.entries = [_Entry(night.jobs[name], JobFolder(night.folder, name), Result(name)) for name in names]
         self.results = [entry.result for entry in self.entries]
 
@@ -80,7 +80,7 @@ class _Coordinator:
     def _place(self, entry: _Entry, workers: list[str], busy: Collection[str]) -> None:
         objections = []
         for worker in (worker for worker in workers if worker not in busy):
-            if objection := self.site.objection(worker, entry.survey["memory"], entry.survey["provider"]):
+            if objection := self.executor.objection(worker, entry.survey["memory"], entry.survey["provider"]):
                 objections.append(f"On {worker}, it {objection}.")
                 continue
             entry.run, entry.worker, entry.since = entry.folder.new_run(), worker, time.monotonic()
@@ -89,10 +89,10 @@ class _Coordinator:
             arguments = [entry.job.as_json(), *places, entry.result.last]
             say(f"{entry.result.name}: running on {worker}.")
             ticket = Ticket(arguments, str(self.night.home), str(entry.run / LOG), entry.job.timeout)
-            entry.future = self.site.start(worker, ticket)
+            entry.future = self.executor.start(worker, ticket)
             return
         # A busy worker may suit it later, and a lost one may come back.
-        hoping = (not workers or entry.attempts) and time.monotonic() - entry.since < self.site.patience
+        hoping = (not workers or entry.attempts) and time.monotonic() - entry.since < self.executor.patience
         if not busy and not hoping:
             self._end(entry, "refused", " ".join(objections) or "The cluster has no worker.")
 
@@ -119,7 +119,7 @@ class _Coordinator:
         while pending := [entry for entry in self.entries if entry.result.status == "unfinished"]:
             before = [(entry.result.status, entry.future is None) for entry in pending]
             for entry in pending:
-                workers = self.site.workers()
+                workers = self.executor.workers()
                 busy = {other.worker for other in pending if other.future is not None}
                 with self._isolated(entry):
                     # It is surveyed when its turn comes, so that it sees the disk as the jobs before it left it.
@@ -144,8 +144,8 @@ def run_night(path: Path, scheduler: str | None, only: Collection[str], *, force
             raise OliveExtError(f"Another nightly run is still using {night.folder}.") from None
         names = [name for name in night.jobs if name in only or not only]
         save_results(night.folder, [Result(name) for name in names])  # last night's must not pass for tonight's
-        site = held.enter_context(open_site(scheduler, night.folder))
-        coordinator = _Coordinator(night, names, site, force=force, accept=accept)
+        executor = held.enter_context(open_executor(scheduler, night.folder))
+        coordinator = _Coordinator(night, names, executor, force=force, accept=accept)
         coordinator.run()
         Cache(night.folder / "cache").prune(keep_bytes=night.retention.cache)
     verdict = f"{tally(coordinator.results)}. See {night.folder / 'summary.md'}."

@@ -6,11 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from olive_ext.footprints import unique_stamp
-from olive_ext.manifest import MANIFEST, damage_in, read_manifest
+from olive_ext.formats.footprint import unique_stamp
+from olive_ext.formats.manifest import MANIFEST, damage_in, read_manifest
+from olive_ext.formats.output_folder import ModelFolder
 from olive_ext.nightly.jobs import Retention
 from olive_ext.workflow.delivery import copy_built
-from olive_ext.workflow.folder import ModelFolder
 
 MODEL, FOOTPRINTS, LOG = "model", "footprints", "log.txt"
 _RECORD, _FORMAT = "nightly", 1

@@ -4,17 +4,18 @@ from pathlib import Path
 from typing import Any
 
 from olive_ext.checkpoints.repository import files_used
-from olive_ext.console import say
-from olive_ext.documents import parse_json
+from olive_ext.common.console import say
+from olive_ext.common.documents import parse_json
+from olive_ext.common.files import stamps_named_in
 from olive_ext.errors import OliveExtError
-from olive_ext.footprints import EXTRA, write_nodes
+from olive_ext.formats.footprint import EXTRA, write_nodes
+from olive_ext.formats.manifest import content_of
+from olive_ext.hardware.disk import disk_shortfalls
 from olive_ext.hardware.identity import this_machine
-from olive_ext.host.start import open_workflow, run_workflow
-from olive_ext.manifest import content_of
 from olive_ext.nightly import judging
 from olive_ext.nightly.jobs import Job
 from olive_ext.nightly.store import FOOTPRINTS, MODEL
-from olive_ext.preflight.needs import disk_shortfalls
+from olive_ext.olive_integration.start import open_workflow, run_workflow
 from olive_ext.selection.budget import Limits
 from olive_ext.selection.choosing import choose
 from olive_ext.selection.figures import KL, SPEED
@@ -23,7 +24,6 @@ from olive_ext.selection.handover import hand_over
 from olive_ext.selection.measuring import Method, measure, time_alone
 from olive_ext.selection.reading import read_footprints
 from olive_ext.selection.timing import NEW_TOKENS, PROMPT_TOKENS
-from olive_ext.stamps import stamps_named_in
 from olive_ext.workflow.cache import code_digest, digest_of
 from olive_ext.workflow.config import Workflow
 from olive_ext.workflow.run import builder_for, forecast

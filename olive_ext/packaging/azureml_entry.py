@@ -11,9 +11,9 @@ from azureml_inference_server_http.api.aml_response import AMLResponse
 
 sys.path.insert(0, str(Path(__file__).parent))  # which the server does not do
 
-from olive_ext.documents import parse_json
+from olive_ext.common.documents import parse_json
 from olive_ext.errors import OliveExtError
-from olive_ext.manifest import MANIFEST
+from olive_ext.formats.manifest import MANIFEST
 from olive_ext.runtime.model import Model
 from olive_ext.serve.ensemble import Ensemble
 from olive_ext.serve.service import load_for_serving

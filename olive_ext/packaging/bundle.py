@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import olive_ext
-from olive_ext.companions import Companion
-from olive_ext.documents import dump_json, parse_json
+from olive_ext.common.documents import dump_json, parse_json
+from olive_ext.common.versions import library_versions
 from olive_ext.errors import OliveExtError
-from olive_ext.manifest import FORMAT, MANIFEST, damage_in, model_files, read_manifest
-from olive_ext.preflight.needs import disk_shortfalls
+from olive_ext.formats.companions import Companion
+from olive_ext.formats.manifest import FORMAT, MANIFEST, damage_in, model_files, read_manifest
+from olive_ext.formats.output_folder import ModelFolder
+from olive_ext.hardware.disk import disk_shortfalls
 from olive_ext.runtime.devices import Device, placements, provider_kind
 from olive_ext.runtime.folder import Folder, read_folder
 from olive_ext.runtime.tokenizer import Tokenizer
 from olive_ext.weights.blob import LocalFile
-from olive_ext.workflow.cache import library_versions
-from olive_ext.workflow.folder import ModelFolder
 
 Files = dict[str, Companion]
 _RUNTIME = (

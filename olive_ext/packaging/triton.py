@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from olive_ext.companions import Companion
+from olive_ext.formats.companions import Companion
 from olive_ext.packaging.bundle import Bundle, Files
 from olive_ext.serve.ensemble import INPUTS, LISTS, NAME, OUTPUTS, REQUIRED, VERSION
 

@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 
+from olive_ext.common.privacy import import_onnxruntime
 from olive_ext.hardware.gpus import Gpu, find_gpus
 from olive_ext.hardware.machine import memory_supplies
-from olive_ext.privacy import import_onnxruntime
 
 # For each extra, its ONNX Runtime and its GenAI. The builds of either share one folder, and overwrite each other.
 _BUILDS = {

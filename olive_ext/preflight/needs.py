@@ -1,24 +1,24 @@
 """The memory and disk that building a model takes, and the most threads that fit."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.util import cache_from_source, find_spec
 from pathlib import Path
 
+from olive_ext.common.units import MIB, format_size
 from olive_ext.errors import OliveExtError
-from olive_ext.hardware.machine import Supply, cores, memory_supplies, volume_of
+from olive_ext.hardware.disk import disk_shortfalls
+from olive_ext.hardware.machine import Supply, cores, memory_supplies
 from olive_ext.hardware.usage import resident_bytes
-from olive_ext.units import MIB, format_size
+from olive_ext.preflight.plan import Plan
 from olive_ext.weights import writer
 from olive_ext.weights.writer import Effort
-from olive_ext.workflow.plan import Plan
 
 # Measured: what loading numba and the compiled loops adds to the process, and what compiling them adds to that.
 _KERNELS, _COMPILER, _SCIPY = (160 if sys.platform == "win32" else 112) * MIB, 48 * MIB, 40 * MIB
 _BUFFERS = 400 * MIB
 """The most that the writer's threads hold together, however many cores and however much memory there are."""
-_SPARE_DISK = MIB
 
 
 class DoesNotFit(OliveExtError):
@@ -44,7 +44,7 @@ def _kernel_bytes() -> int:
 
 def _efforts(plan: Plan) -> Iterator[Effort]:
     """From the fastest to the leanest."""
-    asked = [stage.step.transform.threads for stage in plan.stages if stage.step.transform]
+    asked = [result.step.transform.threads for result in plan.passes if result.step.transform]
     most = min(filter(None, asked), default=cores())
     for threads in range(most, 0, -1):
         yield from (Effort(threads, size * MIB) for size in (96, 32))
@@ -59,7 +59,7 @@ class BuildNeed:
 
 def build_need(plan: Plan, limit: int, extra: int = 0) -> BuildNeed:
     """The fastest way to write `plan` within `limit` bytes, or else the leanest. `extra` is yet to be loaded."""
-    converting = max((companion.memory for companion in plan.draft.companions.values()), default=0)
+    converting = max((companion.memory for companion in plan.lazy_model.companions.values()), default=0)
     fixed = resident_bytes() + extra + _kernel_bytes() + converting + plan.context.memory
     for effort in _efforts(plan):
         buffers = writer.working_bytes(plan.layout.recipes, effort)
@@ -77,24 +77,6 @@ def memory_shortfall(what: str, need: int, supply: Supply, remedy: str = "") -> 
     )
     allowed = f"{supply.name} allows {format_size(supply.bytes)}"
     return f"{what} needs {format_size(need)} of memory, and {allowed}. {remedy or usual}"
-
-
-def disk_shortfalls(needs: Iterable[tuple[Path, int]]) -> list[str]:
-    """Folders on one volume share its free space."""
-    volumes: dict[int, list[tuple[Path, int]]] = {}
-    for path, size in needs:
-        if size:
-            volumes.setdefault(volume_of(path).device, []).append((path, size))
-    found = []
-    for folders in volumes.values():
-        need, free = sum(size for _, size in folders) + _SPARE_DISK, volume_of(folders[0][0]).free
-        if need > free:
-            names = " and ".join(dict.fromkeys(str(path) for path, _ in folders))
-            found.append(
-                f"The run needs {format_size(need)} of disk for {names}, and {format_size(free)} is free there. "
-                f"Free {format_size(need - free)}, or use another volume with -o, 'cache_dir' or HF_HOME."
-            )
-    return found
 
 
 def fit_build(plan: Plan, folder: Path, max_memory: int | None) -> Effort:

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from olive_ext.common.units import MIB, format_size
 from olive_ext.errors import OliveExtError
+from olive_ext.formats.memory import USUAL_CONTEXT, Needs, prompt_step, setting
 from olive_ext.graph.genai import recorded_decoder
-from olive_ext.graph.providers import CUDA, Provider
 from olive_ext.hardware.gpus import Gpu
 from olive_ext.hardware.machine import Supply
 from olive_ext.layerwise.stages import cache_bytes, fixed_bytes
+from olive_ext.providers import CUDA, Provider
 from olive_ext.runtime.folder import STAGES
-from olive_ext.runtime.needs import USUAL_CONTEXT, Needs, prompt_step, setting
-from olive_ext.steps.base import Draft
-from olive_ext.steps.splitting import Splitter
-from olive_ext.units import MIB, format_size
+from olive_ext.transforms.base import LazyModel
+from olive_ext.transforms.splitting import Splitter
 
 _USABLE = 0.9
 """Of a device's memory. The driver and the desktop take some."""
@@ -61,12 +61,12 @@ class Running:
         return f"{need}, and {has}." if self.fits else f"{need}, but {has}: use a shorter context or another machine."
 
 
-def _proposed_split(draft: Draft, cards: Sequence[Gpu], ram: Supply, context: int, batch: int) -> Split | None:
+def _proposed_split(lazy_model: LazyModel, cards: Sequence[Gpu], ram: Supply, context: int, batch: int) -> Split | None:
     """The fewest devices that hold the model, with the CPU last."""
     devices = [*((f"cuda:{gpu.index}", gpu.memory) for gpu in cards), ("cpu", ram.bytes)]
     budgets = [int(_USABLE * memory) // MIB * MIB for _, memory in devices]
     try:
-        splitter, usual = Splitter(draft, context, batch), Splitter(draft, None, 1)
+        splitter, usual = Splitter(lazy_model, context, batch), Splitter(lazy_model, None, 1)
     except OliveExtError:
         return None
     for count in range(2, len(devices) + 1):
@@ -81,18 +81,21 @@ def _proposed_split(draft: Draft, cards: Sequence[Gpu], ram: Supply, context: in
 
 
 def running_need(
-    draft: Draft, provider: Provider, ram: Supply, gpus: list[Gpu], context: int | None, batch: int
+    lazy_model: LazyModel, provider: Provider, ram: Supply, gpus: list[Gpu], context: int | None, batch: int
 ) -> Running:
-    model, in_stages = max(draft.graphs.values(), key=lambda graph: len(graph.graph.inputs)), STAGES in draft.companions
-    config = draft.attributes | (recorded_decoder(model) or {})
+    model, in_stages = (
+        max(lazy_model.graphs.values(), key=lambda graph: len(graph.graph.inputs)),
+        STAGES in lazy_model.companions,
+    )
+    config = lazy_model.attributes | (recorded_decoder(model) or {})
     longest = setting(config, "context_length", "max_position_embeddings", "n_positions", default=512)
     context = context or min(longest, USUAL_CONTEXT)
-    graphs = list(draft.graphs.values()) if in_stages else [model]
+    graphs = list(lazy_model.graphs.values()) if in_stages else [model]
     caches = [value for graph in graphs for value in graph.graph.inputs if "past" in (value.name or "")]
     item = int(caches[0].dtype.itemsize) if caches and caches[0].dtype else 4
     # Only CUDA's fused attention does without the whole matrix of scores.
     flash = provider is CUDA and not any(node.op_type == "Softmax" for node in model.graph.all_nodes())
-    needs = Needs.of(config, draft.weight_bytes, cache_bytes(caches), item, flash=flash)
+    needs = Needs.of(config, lazy_model.weight_bytes, cache_bytes(caches), item, flash=flash)
     step = min(prompt_step(provider.genai_name, context), context) if recorded_decoder(model) else context
     logits = graphs[-1].graph.outputs[0]
     every_position = logits.shape is not None and len(logits.shape) > 2 and logits.shape[1] != 1
@@ -104,5 +107,5 @@ def running_need(
         supply = Supply(sum(gpu.memory for gpu in usable) + ram.bytes, "this machine, with all its GPUs and its RAM,")
     running = Running(context, batch, needs.weights, batch * context * needs.cache, working, supply)
     if provider is CUDA and usable and not running.fits and not in_stages:
-        return replace(running, split=_proposed_split(draft, usable, ram, context, batch))
+        return replace(running, split=_proposed_split(lazy_model, usable, ram, context, batch))
     return running

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from olive_ext.units import MIB
+from olive_ext.common.units import MIB
 
 OLIVE_IMPORT = 330 * MIB
 """What importing Olive, with torch and transformers, adds to this process."""

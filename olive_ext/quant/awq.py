@@ -3,7 +3,7 @@
 import numpy as np
 
 from olive_ext.quant.balance import input_scale
-from olive_ext.quant.blockwise import Grid, dequantized, round_to_grid
+from olive_ext.quant.blockwise import QuantSpec, dequantized, round_to_nearest
 
 _SAMPLE_ROWS = 128
 # The powers of a feature's energy, and of its column's, that are tried.
@@ -14,18 +14,18 @@ def sample_rows(weights: np.ndarray) -> np.ndarray:
     return weights[:: max(len(weights) // _SAMPLE_ROWS, 1)]
 
 
-def output_error(rows: np.ndarray, grid: Grid, energy: np.ndarray) -> float:
-    """The squared error of the product, if the features had these energies and were independent."""
-    rounded = dequantized(*round_to_grid(rows, grid, importance=energy / energy.mean()), grid.bits)
+def output_error(rows: np.ndarray, spec: QuantSpec, energy: np.ndarray) -> float:
+    """The squared error of the MatMul, if the features had these energies and were independent."""
+    rounded = dequantized(*round_to_nearest(rows, spec, importance=energy / energy.mean()), spec.bits)
     return float(np.square(rounded[:, : rows.shape[1]] - rows).sum(0) @ energy)
 
 
-def best_input_scale(rows: np.ndarray, grid: Grid, energy: np.ndarray) -> tuple[np.ndarray, float]:
+def best_input_scale(rows: np.ndarray, spec: QuantSpec, energy: np.ndarray) -> tuple[np.ndarray, float]:
     """The factors for the activations that round a sample of the rows best, and the error with them."""
     columns = np.square(rows).mean(0) + 1e-30
     tried = []
     for of_energy, of_column in _POWERS:
-        factors = input_scale(columns**of_column / energy**of_energy, grid.scale_dtype)
+        factors = input_scale(columns**of_column / energy**of_energy, spec.scale_dtype)
         wide = factors.astype(np.float32)
-        tried.append((factors, output_error(rows / wide, grid, energy * np.square(wide))))
+        tried.append((factors, output_error(rows / wide, spec, energy * np.square(wide))))
     return min(tried, key=lambda attempt: attempt[1])

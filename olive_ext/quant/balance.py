@@ -14,6 +14,7 @@ from olive_ext.weights import arrays
 from olive_ext.weights.recipe import Derived, Recipe, as_slice
 
 _BANDS, _BAND_ROWS = 4, 32
+_BEYOND_CHANCE = 1.5
 INPUT_SCALES = (1 / 8, 2.0)
 """The range of an activation's factor, which keeps float16 from overflowing and from running out of digits."""
 
@@ -56,10 +57,10 @@ class Balance(Derived):
             for span in spans:
                 energy += np.square(arrays.to_float32(self.source.read_rows(span))).sum(0)
             energy = np.nan_to_num(energy)
-            # Columns of one size also differ in a sample, by chance. Only the spread beyond that says anything.
+            # Columns of one size also differ in a sample, by chance. Balancing them would only add error.
             spread = np.log(energy[energy > 0]).var() if energy.any() else 0.0
-        chance = 2 / sum(map(len, spans))
-        return input_scale(energy ** (self.strength / 2 * (1 - chance / max(spread, chance))), self.to)
+        is_real = spread > _BEYOND_CHANCE * 2 / sum(map(len, spans))
+        return input_scale(energy ** (self.strength / 2 * is_real), self.to)
 
     def read(self, rows: range, columns: range) -> np.ndarray:
         return self._factors[None, as_slice(columns)]

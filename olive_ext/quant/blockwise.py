@@ -18,8 +18,8 @@ _STRETCHES = (-0.8, -0.4, 0.0, 0.3, 0.6, 0.9, 1.2, 1.6, 2.0)
 
 
 @dataclass(frozen=True)
-class Grid:
-    """How the rows of a matrix are cut into blocks and coded."""
+class QuantSpec:
+    """How the rows of a matrix are cut into blocks and quantized."""
 
     bits: int
     block: int
@@ -52,13 +52,13 @@ def pack(codes: np.ndarray, bits: int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Blockwise(Joint):
+class QuantizedWeight(Joint):
     """`source` has one row for each output feature."""
 
     source: Recipe
-    grid: Grid
+    spec: QuantSpec
     input_scale: Recipe | None = field(default=None, kw_only=True)
-    """What the graph multiplies each input feature by. The coded columns are divided by it."""
+    """What the graph multiplies each input feature by. The quantized columns are divided by it."""
 
     @property
     def nbytes(self) -> int:
@@ -67,12 +67,12 @@ class Blockwise(Joint):
     @property
     def stored(self) -> list[tuple[Output, ...]]:
         """The tensors of each matrix in the file. The matrices add up to this one."""
-        outputs = Planes(self).outputs if self.grid.planes else self.outputs
+        outputs = Planes(self).outputs if self.spec.planes else self.outputs
         return [outputs[start : start + 3] for start in range(0, len(outputs), 3)]
 
     @cached_property
     def outputs(self) -> tuple[Output, ...]:
-        layouts = self.grid.tensor_layouts(self.source.height)
+        layouts = self.spec.tensor_layouts(self.source.height)
         return tuple(Output(self, index, *layout) for index, layout in enumerate(layouts))
 
     def checked(self, values: np.ndarray, gains: np.ndarray | None = None) -> np.ndarray:
@@ -80,12 +80,12 @@ class Blockwise(Joint):
         if not math.isfinite(peak):
             raise not_finite(self.source)
         largest = peak * (1 if gains is None else max(float(gains.max()), 1))
-        if self.grid.scale_dtype == arrays.FLOAT16 and largest > arrays.FLOAT16_MAX:
+        if self.spec.scale_dtype == arrays.FLOAT16 and largest > arrays.FLOAT16_MAX:
             raise too_large_for_float16(self.source, peak)
         return values
 
     def stored_scales(self, scales: np.ndarray) -> np.ndarray:
-        return arrays.to_float16(scales) if self.grid.scale_dtype == arrays.FLOAT16 else scales
+        return arrays.to_float16(scales) if self.spec.scale_dtype == arrays.FLOAT16 else scales
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Planes(Joint):
     """An 8-bit matrix as the exact sum of two 4-bit ones: the high halves of its codes and zero points at 16 times
     the scale, and the low halves at the scale."""
 
-    whole: Blockwise
+    whole: QuantizedWeight
 
     @property
     def source(self) -> Recipe:  # type: ignore[override]
@@ -101,8 +101,8 @@ class Planes(Joint):
 
     @cached_property
     def outputs(self) -> tuple[Output, ...]:
-        grid = replace(self.whole.grid, bits=4)
-        layouts = 2 * grid.tensor_layouts(self.source.height)
+        spec = replace(self.whole.spec, bits=4)
+        layouts = 2 * spec.tensor_layouts(self.source.height)
         return tuple(Output(self, index, *layout) for index, layout in enumerate(layouts))
 
     def working_bytes(self, rows: int) -> int:
@@ -115,9 +115,9 @@ class Planes(Joint):
         return pack(codes >> 4, 4), coarse, pack(zeros >> 4, 4), pack(codes & 15, 4), scales, pack(zeros & 15, 4)
 
 
-def round_to_grid(
+def round_to_nearest(
     values: np.ndarray,
-    grid: Grid,
+    spec: QuantSpec,
     *,
     gains: np.ndarray | None = None,
     importance: np.ndarray | None = None,
@@ -131,21 +131,21 @@ def round_to_grid(
     kind = {arrays.FLOAT16: rtn.FROM_FLOAT16, arrays.BFLOAT16: rtn.FROM_BFLOAT16}.get(values.dtype)
     if kind is None:
         kind, values = rtn.FROM_FLOAT32, arrays.to_float32(values)
-    codes = np.empty((len(values), grid.blocks, grid.block * grid.bits // 8), np.uint8)
-    scales = np.empty((len(values), grid.blocks), np.float32)
+    codes = np.empty((len(values), spec.blocks, spec.block * spec.bits // 8), np.uint8)
+    scales = np.empty((len(values), spec.blocks), np.float32)
     zeros = np.empty(scales.shape, np.uint8)
     # Symmetric codes reach one step less on one side, so without a search they leave that step free.
-    stretches = _STRETCHES if search and grid.bits == 4 else (-2.0 if symmetric else 0.0,)
+    stretches = _STRETCHES if search and spec.bits == 4 else (-2.0 if symmetric else 0.0,)
     rtn.quantize_blocks(
-        np.require(grid.padded(values), requirements="W").reshape(-1).view(np.uint8),
+        np.require(spec.padded(values), requirements="W").reshape(-1).view(np.uint8),
         kind,
-        grid.block,
-        grid.bits,
+        spec.block,
+        spec.bits,
         symmetric,
-        grid.scale_dtype == arrays.FLOAT16,
+        spec.scale_dtype == arrays.FLOAT16,
         np.array(stretches, np.float32),
         *(
-            rtn.by_lane(np.ones(grid.block) if f is None else grid.padded(f[None]), grid.block)
+            rtn.by_lane(np.ones(spec.block) if f is None else spec.padded(f[None]), spec.block)
             for f in (gains, importance)
         ),
         codes.reshape(-1).view(np.uint32),
@@ -156,7 +156,7 @@ def round_to_grid(
 
 
 def dequantized(codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray, bits: int) -> np.ndarray:
-    """The padded rows that `round_to_grid`'s results stand for."""
+    """The padded rows that `round_to_nearest`'s results stand for."""
     if bits == 4:
         wide = codes.astype(np.uint16)
         codes = ((wide | (wide << 4)) & 0x0F0F).view(np.uint8)
@@ -166,8 +166,8 @@ def dequantized(codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray, bits: 
 
 
 @dataclass(frozen=True)
-class Finished(Blockwise):
-    """A coding that calibration has already computed."""
+class Finished(QuantizedWeight):
+    """A weight that calibration has already computed."""
 
     parts: tuple[Recipe, ...] = ()
 
@@ -176,18 +176,18 @@ class Finished(Blockwise):
 
 
 @dataclass(frozen=True)
-class Rescaled(Blockwise):
-    """Another coding's codes, whose input scale the graph applies elsewhere, or whose scales take over factors."""
+class Rescaled(QuantizedWeight):
+    """Another weight's codes, whose input scale the graph applies elsewhere, or whose scales take over factors."""
 
-    coding: Blockwise
+    quantized: QuantizedWeight
     row_scale: Recipe | None = None
     factor: float = 1.0
 
     def working_bytes(self, rows: int) -> int:
-        return self.coding.working_bytes(rows)
+        return self.quantized.working_bytes(rows)
 
     def compute(self, rows: range) -> tuple[np.ndarray, ...]:
-        codes, scales, zeros = self.coding.compute(rows)
+        codes, scales, zeros = self.quantized.compute(rows)
         if self.row_scale or self.factor != 1:
             scales = arrays.to_float32(scales) * np.float32(self.factor)
             if self.row_scale:
@@ -197,10 +197,10 @@ class Rescaled(Blockwise):
 
 
 @dataclass(frozen=True)
-class Stacked(Blockwise):
-    """Codings on one grid, one below the other."""
+class Stacked(QuantizedWeight):
+    """Weights with one spec, one below the other."""
 
-    parts: tuple[Blockwise, ...] = ()
+    parts: tuple[QuantizedWeight, ...] = ()
 
     def working_bytes(self, rows: int) -> int:
         return max(part.working_bytes(rows) for part in self.parts) + self.nbytes * rows // self.source.height
@@ -215,18 +215,18 @@ class Stacked(Blockwise):
 
 
 @dataclass(frozen=True)
-class Rounded(Blockwise):
+class Rounded(QuantizedWeight):
     symmetric: bool = False
     search: bool = True
 
     def working_bytes(self, rows: int) -> int:
-        width = self.grid.blocks * self.grid.block
+        width = self.spec.blocks * self.spec.block
         return super().working_bytes(rows) + (rows * width * self.source.dtype.itemsize) * (width > self.source.width)
 
     def compute(self, rows: range) -> tuple[np.ndarray, ...]:
         gains = 1 / self.input_scale.array().astype(np.float32) if self.input_scale else None
         values = self.checked(self.source.read_rows(rows), gains)
-        codes, scales, zeros = round_to_grid(
-            values, self.grid, gains=gains, symmetric=self.symmetric, search=self.search
+        codes, scales, zeros = round_to_nearest(
+            values, self.spec, gains=gains, symmetric=self.symmetric, search=self.search
         )
-        return codes, self.stored_scales(scales), pack(zeros, self.grid.bits)
+        return codes, self.stored_scales(scales), pack(zeros, self.spec.bits)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from olive_ext.quant.blockwise import Grid
+from olive_ext.quant.blockwise import QuantSpec
 from olive_ext.weights.floats import f32, kernel
 
 _PANEL = 128
@@ -27,7 +27,7 @@ def damping_for(width: int, tokens: int) -> float:
 
 
 @dataclass
-class Curvature:
+class Hessian:
     """The inputs' second moments H, damped and in the order of rounding, as H = factor @ factor.T."""
 
     order: Any
@@ -35,7 +35,7 @@ class Curvature:
     """Upper triangular."""
 
     @classmethod
-    def of(cls, moments: Any, damping: float) -> "Curvature":
+    def of(cls, moments: Any, damping: float) -> "Hessian":
         """`damping` is added to each feature's energy, in proportion to it."""
         energy = moments.diagonal().clone()
         backwards = energy.argsort(stable=True)
@@ -88,22 +88,22 @@ def _round_panel(
 
 
 def round_in_turn(
-    weights: Any, curvature: Curvature, grid: Grid, scales: np.ndarray, zeros: np.ndarray, factors: np.ndarray
+    weights: Any, hessian: Hessian, spec: QuantSpec, scales: np.ndarray, zeros: np.ndarray, factors: np.ndarray
 ) -> np.ndarray:
     """The codes of `weights`, one to a byte, padded with zero points. A column's step is its factor times its scale."""
-    order, factor = curvature.order, curvature.factor
+    order, factor = hessian.order, hessian.factor
     columns = weights.T.index_select(0, order).contiguous()
     errors, places = torch.empty_like(columns), order.cpu().numpy()
     by_block = np.ascontiguousarray(scales.T), np.ascontiguousarray(zeros.T, np.float32)
-    codes = np.repeat(zeros.T, grid.block, axis=0)
+    codes = np.repeat(zeros.T, spec.block, axis=0)
     for start in range(0, len(places), _PANEL):
         panel = slice(start, start + _PANEL)
         feedback = factor[: panel.stop, panel] / factor.diagonal()[panel]
         carried = (feedback[:start].T @ errors[:start]).cpu().numpy()
         rounded = np.empty(carried.shape, np.uint8)
         within = np.ascontiguousarray(feedback[start:].cpu().numpy())
-        scale, zero = (part[places[panel] // grid.block] for part in by_block)
+        scale, zero = (part[places[panel] // spec.block] for part in by_block)
         scale *= factors[places[panel], None]
-        _round_panel(columns[panel].cpu().numpy(), carried, within, scale, zero, 2.0**grid.bits - 1, rounded)
+        _round_panel(columns[panel].cpu().numpy(), carried, within, scale, zero, 2.0**spec.bits - 1, rounded)
         errors[panel], codes[places[panel]] = torch.from_numpy(carried), rounded
     return np.ascontiguousarray(codes.T)

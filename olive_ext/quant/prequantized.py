@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from olive_ext.errors import OliveExtError
-from olive_ext.quant.blockwise import Blockwise, pack
+from olive_ext.quant.blockwise import QuantizedWeight, pack
 from olive_ext.weights import arrays
 from olive_ext.weights.layout import Window, row_range
 from olive_ext.weights.recipe import Derived, Recipe, as_slice, bands, piece_height
@@ -121,31 +121,31 @@ class ColumnOrder(Recipe):
 
 
 @dataclass(frozen=True)
-class Repacked(Blockwise):
+class Repacked(QuantizedWeight):
     """The same codes, zeros and scales in MatMulNBits' layout, the columns in `ColumnOrder`."""
 
     source: GroupCoded
 
     def working_bytes(self, rows: int) -> int:
         width = self.source.width
-        return self.source.source.working_bytes(rows, width) + rows * width * self.grid.bits // 8
+        return self.source.source.working_bytes(rows, width) + rows * width * self.spec.bits // 8
 
     def compute(self, rows: range) -> tuple[np.ndarray, ...]:
-        matrix, grid = self.source, self.grid
+        matrix, spec = self.source, self.spec
         order = np.argsort(matrix.column_groups(), kind="stable")
-        groups = np.minimum(np.arange(grid.blocks) * grid.block // matrix.group, matrix.scales.width - 1)
+        groups = np.minimum(np.arange(spec.blocks) * spec.block // matrix.group, matrix.scales.width - 1)
         zeros = matrix.zeros.read_rows(rows)[:, groups]
         scales = np.ascontiguousarray(arrays.to_float32(matrix.scales.read_rows(rows))[:, groups])
-        if grid.scale_dtype == arrays.FLOAT16 and (peak := arrays.magnitude(scales)) > arrays.FLOAT16_MAX:
+        if spec.scale_dtype == arrays.FLOAT16 and (peak := arrays.magnitude(scales)) > arrays.FLOAT16_MAX:
             raise too_large_for_float16(matrix.scales, peak)
         codes = matrix.source.read_rows(rows)
-        packed = np.empty((len(rows), grid.blocks * grid.block * grid.bits // 8), np.uint8)
+        packed = np.empty((len(rows), spec.blocks * spec.block * spec.bits // 8), np.uint8)
         for band in map(as_slice, bands(range(len(rows)), piece_height(matrix.width))):
-            part = grid.padded(codes[band].take(order, axis=1) if matrix.shuffled else codes[band])
+            part = spec.padded(codes[band].take(order, axis=1) if matrix.shuffled else codes[band])
             if part.shape[1] > matrix.width:
-                part[:, matrix.width :] = zeros[band].repeat(grid.block, axis=1)[:, matrix.width :]
-            packed[band] = pack(part, grid.bits)
-        return packed, self.stored_scales(scales), pack(zeros, grid.bits)
+                part[:, matrix.width :] = zeros[band].repeat(spec.block, axis=1)[:, matrix.width :]
+            packed[band] = pack(part, spec.bits)
+        return packed, self.stored_scales(scales), pack(zeros, spec.bits)
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from olive_ext.common.privacy import import_onnxruntime
 from olive_ext.errors import OliveExtError, nearest
 from olive_ext.hardware.gpus import Gpu, cuda_gpus, find_gpus
 from olive_ext.hardware.machine import Supply, memory_supplies
-from olive_ext.privacy import import_onnxruntime
 from olive_ext.runtime.folder import NO_STAGES_ON_DIRECTML, PROVIDER_NAMES, Folder
 
 TITLES = {"cpu": "the CPU", "cuda": "CUDA", "dml": "DirectML"}

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from olive_ext.documents import parse_json
+from olive_ext.common.documents import parse_json
 from olive_ext.errors import OliveExtError, nearest, some
-from olive_ext.manifest import MANIFEST, model_files, read_manifest, relative_name
-from olive_ext.runtime.needs import Needs, heads_of, setting, width_of
+from olive_ext.formats.manifest import MANIFEST, model_files, read_manifest, relative_name
+from olive_ext.formats.memory import Needs, heads_of, setting, width_of
 
 GENAI_CONFIG, STAGES = "genai_config.json", "stages.json"
 STAGES_FORMAT = 1
@@ -18,7 +18,7 @@ NO_STAGES_ON_DIRECTML = (
 )
 IN_PLACE = "olive_ext.cache_in_place"
 """Model metadata: past and present may be one buffer, and sequences are padded on the right."""
-PREFIX = "inputs_embeds"
+INPUTS_EMBEDS = "inputs_embeds"
 PROVIDER_NAMES = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider", "dml": "DmlExecutionProvider"}
 
 

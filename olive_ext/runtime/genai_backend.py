@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from olive_ext.common.privacy import silence_libraries
 from olive_ext.errors import OliveExtError
-from olive_ext.privacy import silence_libraries
 from olive_ext.runtime.devices import CannotStart, Device
-from olive_ext.runtime.folder import GENAI_CONFIG, PREFIX, Folder, read_config
+from olive_ext.runtime.folder import GENAI_CONFIG, INPUTS_EMBEDS, Folder, read_config
 
 
 class GenaiBackend:
@@ -47,7 +47,7 @@ class GenaiBackend:
         self._choice = np.zeros((1, 1, folder.vocab), np.float32)
         self._tokens: list[int] = []
         self._prefix = np.empty(0)
-        self.takes_prefix = PREFIX in decoder.get("inputs", {})
+        self.takes_prefix = INPUTS_EMBEDS in decoder.get("inputs", {})
 
     def resize(self, rows: int, length: int, held: Sequence[int]) -> None:
         self._generator, self._length = None, length
@@ -62,7 +62,7 @@ class GenaiBackend:
         params.set_search_options(max_length=self._length, **neutral)
         self._generator = self._genai.Generator(self._model, params)
         if self.takes_prefix:
-            self._generator.set_model_input(PREFIX, self._prefix)
+            self._generator.set_model_input(INPUTS_EMBEDS, self._prefix)
         self._generator.append_tokens(np.array(self._tokens, np.int32))
 
     def run(self, first: int, tokens: np.ndarray, lengths: np.ndarray, prefix: np.ndarray | None) -> np.ndarray:

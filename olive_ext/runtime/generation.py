@@ -7,9 +7,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from olive_ext.runtime.detokenizer import Detokenizer
 from olive_ext.runtime.options import Options
 from olive_ext.runtime.sampling import Sampler
-from olive_ext.runtime.streaming import Speller, Stopper, any_of
+from olive_ext.runtime.stop_matcher import StopMatcher, any_of
 from olive_ext.runtime.tokenizer import Tokenizer
 
 Finish = Literal["end", "stop", "length", "cancelled", "error"]
@@ -44,8 +45,8 @@ class Generation:
         self.reused_tokens = 0
         self.on_change: Callable[[], None] = lambda: None
         self._sampler = Sampler(options, request.prompt[0 if request.prefix is None else len(request.prefix) :])
-        self._speller = Speller(tokenizer, request.prompt if request.continues_text else ())
-        self._stopper = Stopper(options.stop_words, options.keep_stop_word)
+        self._detokenizer = Detokenizer(tokenizer, request.prompt if request.continues_text else ())
+        self._stop_matcher = StopMatcher(options.stop_words, options.keep_stop_word)
         self._bad, self._reach, self._tail = any_of(options.bad_words), max(map(len, options.bad_words), default=0), ""
         self._banned = [tokenizer.specials[word] for word in options.bad_words if word in tokenizer.specials]
         self._made = self._first = self._last = time.perf_counter()
@@ -120,7 +121,7 @@ class Generation:
             scores[list(self.request.end_ids)] = -np.inf
         for attempt in count():
             token = self._sampler.choose(scores)
-            if bad is None or not bad.search(self._tail + self._speller.peek(token)):
+            if bad is None or not bad.search(self._tail + self._detokenizer.peek(token)):
                 break
             scores[token] = -np.inf
             if attempt == _SINGLE_BANS:
@@ -137,13 +138,13 @@ class Generation:
         self._sampler.note(token)
         self.sequence.append(token)
         reason: Finish | None = "length" if len(self.sequence) == self.room else None
-        reason, text = ("end", "") if token in self.request.end_ids else (reason, self._speller.add(token))
+        reason, text = ("end", "") if token in self.request.end_ids else (reason, self._detokenizer.add(token))
         self._tail = (self._tail + text)[-self._reach :] if self._bad else ""
-        text = self._stopper.add(text)
-        reason = "stop" if self._stopper.stopped else reason
+        text = self._stop_matcher.add(text)
+        reason = "stop" if self._stop_matcher.stopped else reason
         self._last = time.perf_counter()
         self._first = self._first if self.pieces else self._last
-        self.pieces.append(text + (self._stopper.held if reason else ""))
+        self.pieces.append(text + (self._stop_matcher.held if reason else ""))
         if reason:
             self.finish(reason)
         else:

@@ -4,13 +4,13 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from olive_ext.common.units import format_size
+from olive_ext.formats.memory import Needs, prompt_step
 from olive_ext.runtime.backend import Backend
 from olive_ext.runtime.devices import CannotStart, Device, located
 from olive_ext.runtime.folder import Folder
 from olive_ext.runtime.genai_backend import GenaiBackend
-from olive_ext.runtime.needs import Needs, prompt_step
 from olive_ext.runtime.ort_backend import OrtBackend
-from olive_ext.units import format_size
 
 _LEAST_CONTEXT = 256
 _CACHE_SHARE = 0.8

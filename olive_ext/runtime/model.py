@@ -9,14 +9,14 @@ import numpy as np
 
 from olive_ext.errors import OliveExtError
 from olive_ext.hardware.machine import physical_cores
+from olive_ext.runtime.batch_invariance import Padding, invariant_padding
 from olive_ext.runtime.devices import placements
 from olive_ext.runtime.folder import Folder, read_folder
 from olive_ext.runtime.generation import Generation, Request
+from olive_ext.runtime.kv_cache import KvCache
 from olive_ext.runtime.loading import load
 from olive_ext.runtime.options import make_options
-from olive_ext.runtime.rows import Rows
 from olive_ext.runtime.scheduler import Scheduler
-from olive_ext.runtime.steadiness import Padding, steady_padding
 from olive_ext.runtime.tokenizer import Message, Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Message]
@@ -79,10 +79,10 @@ class Model:
         self.context = min(self.context, loaded.budget)
         self._short_of_memory = self.context < (context or folder.context)
 
-        self.max_batch, rows = self._arrange(max_batch, loaded.budget)
-        self.scheduler = Scheduler(loaded.backend, folder, rows)
+        self.max_batch, cache = self._arrange(max_batch, loaded.budget)
+        self.scheduler = Scheduler(loaded.backend, folder, cache)
 
-    def _arrange(self, max_batch: int, budget: int) -> tuple[int, Rows]:
+    def _arrange(self, max_batch: int, budget: int) -> tuple[int, KvCache]:
         """As many slots as give each request the answer that it would get alone, and fit the memory."""
         backend, on_cpu = self._backend, any(device.kind == "cpu" for device in self.devices)
         # With more threads than heads in all, the CPU's attention splits long sequences, and adds up in another order.
@@ -90,12 +90,12 @@ class Model:
         independent = backend.resumes and (self.folder.rope_limit or self.context) >= self.context
         for slots in dict.fromkeys((max_batch, min(max_batch, budget // self.context))) if independent else ():
             if 1 < slots <= budget // 16:
-                padding = steady_padding(backend, slots, least)
+                padding = invariant_padding(backend, slots, least)
                 if padding is None:  # even the cache's size may matter, so each request gets a new one
-                    return 1, Rows(backend, 1, Padding(), budget, grows=False)
+                    return 1, KvCache(backend, 1, Padding(), budget, grows=False)
                 if padding(1) * self.context <= budget:
-                    return slots, Rows(backend, slots, padding, budget, grows=True)
-        return 1, Rows(backend, 1, Padding(), budget, grows=backend.resumes)
+                    return slots, KvCache(backend, slots, padding, budget, grows=True)
+        return 1, KvCache(backend, 1, Padding(), budget, grows=backend.resumes)
 
     @property
     def place(self) -> str:

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from olive_ext.documents import describe_invalid, listed
+from olive_ext.common.documents import describe_invalid, listed
 from olive_ext.errors import OliveExtError, nearest
 
 Count = Annotated[int, Field(ge=1)]

@@ -6,10 +6,10 @@ import numpy as np
 
 from olive_ext.errors import OliveExtError, some
 from olive_ext.runtime.devices import Device
-from olive_ext.runtime.folder import IN_PLACE, PREFIX, Folder
+from olive_ext.runtime.folder import IN_PLACE, INPUTS_EMBEDS, Folder
 from olive_ext.runtime.sessions import BufferSession, Session, open_session
 
-_FED = {"input_ids", "attention_mask", "position_ids", "use_cache_branch", PREFIX}
+_FED = {"input_ids", "attention_mask", "position_ids", "use_cache_branch", INPUTS_EMBEDS}
 
 
 class OrtBackend:
@@ -32,7 +32,7 @@ class OrtBackend:
         self.resumes = all(isinstance(stage, BufferSession) for stage in self._stages)
         self.swaps = all(device.kind == "cpu" for device in devices)
         self._takes_positions = any("position_ids" in stage.inputs for stage in self._stages)
-        self.takes_prefix = PREFIX in self._stages[0].inputs
+        self.takes_prefix = INPUTS_EMBEDS in self._stages[0].inputs
 
     def resize(self, rows: int, length: int, held: Sequence[int]) -> None:
         for stage in self._stages:
@@ -50,8 +50,8 @@ class OrtBackend:
             values["position_ids"] = lengths[:, None] + np.arange(-count, 0)
         if "use_cache_branch" in wanted:
             values["use_cache_branch"] = lengths[:1] > count
-        if PREFIX in wanted:
-            values[PREFIX] = np.empty((rows, 0, self._width)) if prefix is None else prefix[None]
+        if INPUTS_EMBEDS in wanted:
+            values[INPUTS_EMBEDS] = np.empty((rows, 0, self._width)) if prefix is None else prefix[None]
         for stage in self._stages:
             values |= stage.run(first, values)
         return values["logits"][:, -1]

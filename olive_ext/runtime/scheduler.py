@@ -6,19 +6,19 @@ from collections import deque
 import numpy as np
 
 from olive_ext.errors import OliveExtError
+from olive_ext.formats.memory import PREFILL_CHUNK
 from olive_ext.runtime.backend import Backend
 from olive_ext.runtime.folder import Folder
 from olive_ext.runtime.generation import Generation
-from olive_ext.runtime.needs import CHUNK
-from olive_ext.runtime.rows import Row, Rows
+from olive_ext.runtime.kv_cache import KvCache, Slot
 
-_READ_BETWEEN_STEPS = 4 * CHUNK
+_PREFILL_BETWEEN_STEPS = 4 * PREFILL_CHUNK
 """The prompt tokens for which running answers are held up."""
 
 
 class Scheduler:
-    def __init__(self, backend: Backend, folder: Folder, rows: Rows) -> None:
-        self._backend, self._folder, self.rows = backend, folder, rows
+    def __init__(self, backend: Backend, folder: Folder, cache: KvCache) -> None:
+        self._backend, self._folder, self.cache = backend, folder, cache
         self.waiting: deque[Generation] = deque()
         self._stepping = threading.Lock()
 
@@ -29,16 +29,16 @@ class Scheduler:
             if waiter and (len(waiter.pieces) > seen or waiter.finish_reason):  # another thread has made the step
                 return True
             try:
-                self._seat()
-                if not self.rows.generations():
+                self._admit()
+                if not self.cache.generations():
                     return False
-                self._read_prompts()
+                self._prefill()
                 self._decode()
             except BaseException as error:  # the cache may be half written, so nobody can go on from it
                 failure = OliveExtError(f"The model failed while running: {str(error) or type(error).__name__}")
-                for generation in self.rows.generations() or list(self.waiting)[:1]:
+                for generation in self.cache.generations() or list(self.waiting)[:1]:
                     generation.finish("error", failure)
-                self.rows.forget()
+                self.cache.forget()
                 if not isinstance(error, Exception):
                     raise
             return True
@@ -46,61 +46,63 @@ class Scheduler:
     def _past_limit(self, generation: Generation) -> bool:
         return self._folder.rope_limit is not None and len(generation.sequence) > self._folder.rope_limit
 
-    def _seat(self) -> None:
-        for row in self.rows:
-            if row.generation and row.generation.finish_reason:
-                row.generation = None
+    def _admit(self) -> None:
+        for slot in self.cache:
+            if slot.generation and slot.generation.finish_reason:
+                slot.generation = None
         for generation in [one for one in list(self.waiting) if one.finish_reason]:
             self.waiting.remove(generation)
-        while self.waiting and self.rows.admit(self.waiting[0], reuse=not self._past_limit(self.waiting[0])):
+        while self.waiting and self.cache.admit(self.waiting[0], reuse=not self._past_limit(self.waiting[0])):
             self.waiting.popleft()
 
-    def _running(self, *, reading: bool) -> list[tuple[Row, Generation]]:
-        """The rows that have a prompt to read, or else those that have a token to decode."""
-        pairs = [(row, row.generation) for row in self.rows if row.generation and not row.generation.finish_reason]
-        return [(row, one) for row, one in pairs if (len(row.tokens) < one.prompt_tokens) == reading]
+    def _running(self, *, prefilling: bool) -> list[tuple[Slot, Generation]]:
+        """The slots that have a prompt to prefill, or else those that have a token to decode."""
+        pairs = [
+            (slot, slot.generation) for slot in self.cache if slot.generation and not slot.generation.finish_reason
+        ]
+        return [(slot, one) for slot, one in pairs if (len(slot.tokens) < one.prompt_tokens) == prefilling]
 
-    def _give(self, row: Row, generation: Generation, logits: np.ndarray) -> None:
-        row.reusable &= not self._past_limit(generation)
+    def _give(self, slot: Slot, generation: Generation, logits: np.ndarray) -> None:
+        slot.reusable &= not self._past_limit(generation)
         try:
             generation.take(logits)
         except OliveExtError as error:
             generation.finish("error", error)
         if self._folder.refills and len(generation.sequence) - 1 == self._folder.rope_limit:
-            row.tokens.clear()
-            row.in_chunks = 0
+            slot.tokens.clear()
+            slot.in_chunks = 0
 
-    def _read_prompts(self) -> None:
-        left = _READ_BETWEEN_STEPS
-        for row, generation in sorted(self._running(reading=True), key=lambda pair: pair[0].used):
+    def _prefill(self) -> None:
+        left = _PREFILL_BETWEEN_STEPS
+        for slot, generation in sorted(self._running(prefilling=True), key=lambda pair: pair[0].used):
             sequence = generation.sequence
             whole = not self._backend.resumes or self._past_limit(generation)
             while left > 0 and not generation.finish_reason:
-                self.rows.make_room(generation)
-                start = len(row.tokens)
-                end = len(sequence) if whole else min(len(sequence), start - start % CHUNK + CHUNK)
-                index = next(index for index, other in enumerate(self.rows) if other is row)
+                self.cache.make_room(generation)
+                start = len(slot.tokens)
+                end = len(sequence) if whole else min(len(sequence), start - start % PREFILL_CHUNK + PREFILL_CHUNK)
+                index = next(index for index, other in enumerate(self.cache) if other is slot)
                 piece = np.array([sequence[start:end]])
                 logits = self._backend.run(index, piece, np.array([end]), generation.request.prefix)
-                row.tokens += sequence[start:end]
-                if row.in_chunks == start and end - start == CHUNK:
-                    row.in_chunks = end
+                slot.tokens += sequence[start:end]
+                if slot.in_chunks == start and end - start == PREFILL_CHUNK:
+                    slot.in_chunks = end
                 left -= end - start
                 if end == len(sequence):
-                    self._give(row, generation, logits[0])
+                    self._give(slot, generation, logits[0])
                     break
 
     def _decode(self) -> None:
-        running = self._running(reading=False)
+        running = self._running(prefilling=False)
         if not running:
             return
-        self.rows.make_room(max((one for _, one in running), key=lambda one: len(one.sequence)))
-        batch = self.rows[: self.rows.gather([row for row, _ in running])]
-        decoding = {id(row): generation for row, generation in running}
-        # Any other row takes part with a token that is written behind its own, and forgotten.
-        tokens = np.array([[decoding[id(row)].sequence[-1] if id(row) in decoding else 0] for row in batch])
-        logits = self._backend.run(0, tokens, np.array([len(row.tokens) + 1 for row in batch]), None)
-        for row, values in zip(batch, logits, strict=True):
-            if generation := decoding.get(id(row)):
-                row.tokens.append(generation.sequence[-1])
-                self._give(row, generation, values)
+        self.cache.make_room(max((one for _, one in running), key=lambda one: len(one.sequence)))
+        batch = self.cache[: self.cache.gather([slot for slot, _ in running])]
+        decoding = {id(slot): generation for slot, generation in running}
+        # Any other slot takes part with a token that is written behind its own, and forgotten.
+        tokens = np.array([[decoding[id(slot)].sequence[-1] if id(slot) in decoding else 0] for slot in batch])
+        logits = self._backend.run(0, tokens, np.array([len(slot.tokens) + 1 for slot in batch]), None)
+        for slot, values in zip(batch, logits, strict=True):
+            if generation := decoding.get(id(slot)):
+                slot.tokens.append(generation.sequence[-1])
+                self._give(slot, generation, values)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from olive_ext.console import quietly
+from olive_ext.common.console import quietly
+from olive_ext.common.privacy import import_onnxruntime
 from olive_ext.errors import OliveExtError
-from olive_ext.privacy import import_onnxruntime
 from olive_ext.runtime.devices import CannotStart, Device
 from olive_ext.runtime.folder import PROVIDER_NAMES
 

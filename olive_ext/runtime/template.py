@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from olive_ext.documents import decode_text
+from olive_ext.common.documents import decode_text
 from olive_ext.errors import OliveExtError
 
 

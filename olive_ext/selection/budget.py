@@ -7,12 +7,12 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from olive_ext.documents import Size
+from olive_ext.common.documents import Size
 from olive_ext.errors import OliveExtError
+from olive_ext.formats.memory import USUAL_CONTEXT, Needs, prompt_step
 from olive_ext.hardware.machine import Supply
 from olive_ext.runtime.devices import TITLES, Device, gpus_for
 from olive_ext.runtime.folder import PROVIDER_NAMES
-from olive_ext.runtime.needs import USUAL_CONTEXT, Needs, prompt_step
 from olive_ext.selection.candidates import Candidate
 from olive_ext.selection.figures import KL, MEMORY, SIZE, SPEED, shown, title_of
 from olive_ext.workflow.goals import Goal

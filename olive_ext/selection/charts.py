@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from olive_ext.footprints import EXTRA, Node
+from olive_ext.common.units import MIB
+from olive_ext.formats.footprint import EXTRA, Node
 from olive_ext.selection.candidates import Candidate
 from olive_ext.selection.choosing import Choice
 from olive_ext.selection.figures import KL, MEMORY, SIZE, title_of
-from olive_ext.units import MIB
 
 Chart = dict[str, Any]
 _MOST_SERIES = 8

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
-from olive_ext.units import format_size
+from olive_ext.common.units import format_size
 
 
 class Figure(NamedTuple):

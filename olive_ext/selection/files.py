@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from olive_ext.errors import OliveExtError
-from olive_ext.manifest import content_of, damage_in, model_files
+from olive_ext.formats.manifest import content_of, damage_in, model_files
 from olive_ext.selection.candidates import Candidate, Copy
 
 _OWN_FOLDERS = ("models", "output_model")

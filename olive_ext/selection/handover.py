@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from olive_ext.errors import OliveExtError
-from olive_ext.graph.providers import CPU, PROVIDERS
-from olive_ext.manifest import content_of, model_files
+from olive_ext.formats.manifest import content_of, model_files
+from olive_ext.formats.output_folder import ModelFolder
+from olive_ext.providers import CPU, PROVIDERS
 from olive_ext.selection.candidates import Candidate
+from olive_ext.transforms.source import Source
 from olive_ext.workflow.build import Builder
 from olive_ext.workflow.delivery import copy_built, deliver
-from olive_ext.workflow.folder import ModelFolder
-from olive_ext.workflow.source import Source
 
 
 def hand_over(pick: Candidate, path: Path, output: Path) -> None:

@@ -4,14 +4,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from olive_ext.common.files import files_under
+from olive_ext.common.isolation import Failed, call_alone
 from olive_ext.errors import OliveExtError, Unscorable
-from olive_ext.isolation import Failed, call_alone
+from olive_ext.formats.memory import prompt_step
 from olive_ext.runtime.devices import CannotStart, Device, located, provider_kind
 from olive_ext.runtime.folder import GENAI_CONFIG, STAGES, Folder, read_config, read_folder
-from olive_ext.runtime.needs import prompt_step
 from olive_ext.selection.figures import FIGURES, MEMORY, SIZE
 from olive_ext.selection.timing import NEW_TOKENS, PROMPT_TOKENS
-from olive_ext.stamps import files_under
 
 TIMEOUT = 4 * 3600
 """The seconds after which one measurement is taken to hang."""
@@ -27,9 +27,9 @@ class Method(NamedTuple):
 
 
 def score(model: dict[str, Any], *method: Any) -> dict[str, Any]:
+    from olive_ext.transforms.source import Source
     from olive_ext.workflow.cache import Cache
     from olive_ext.workflow.evaluation import evaluate
-    from olive_ext.workflow.source import Source
 
     reference, text, tokens, cache = method
     found = evaluate(Source.of(model), Source.of(reference), Path(text) if text else None, tokens, Cache(Path(cache)))

@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from olive_ext.documents import parse_json
+from olive_ext.common.documents import parse_json
+from olive_ext.common.units import MIB, format_size
 from olive_ext.errors import OliveExtError
-from olive_ext.footprints import EXTRA, FORMAT, Node
+from olive_ext.formats.footprint import EXTRA, FORMAT, Node
 from olive_ext.runtime.folder import PROVIDER_NAMES
 from olive_ext.selection.candidates import Candidate, Copy, Run
 from olive_ext.selection.figures import FIGURES, KL, SIZE
 from olive_ext.selection.files import files_of
-from olive_ext.units import MIB, format_size
 
 _MAX_BYTES = 512 * MIB
 _OLD_NAME = re.compile(r"(?:.*_)?[a-z]pu-([a-z]+)_(?:pareto_frontier_)?footprints")

@@ -11,10 +11,10 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from olive_ext.errors import OliveExtError
-from olive_ext.serve.exchange import Desk
 from olive_ext.serve.guard import Access, Guard, is_loopback
 from olive_ext.serve.openai import openai_routes
 from olive_ext.serve.replies import Refusal, error_reply
+from olive_ext.serve.requests import ServerState
 from olive_ext.serve.service import Service
 from olive_ext.serve.triton import triton_routes
 
@@ -27,10 +27,10 @@ _GRACE_SECONDS = 10
 
 
 def make_app(service: Service, name: str, access: Access) -> FastAPI:
-    app, desk = FastAPI(openapi_url=None), Desk(service, name)
+    app, state = FastAPI(openapi_url=None), ServerState(service, name)
     app.add_middleware(Guard, access=access)
-    app.include_router(triton_routes(desk))
-    app.include_router(openai_routes(desk))
+    app.include_router(triton_routes(state))
+    app.include_router(openai_routes(state))
     page, script = (Path(__file__).with_name(file).read_bytes() for file in ("chat.html", "chat.js"))
 
     @app.get("/")
@@ -43,7 +43,7 @@ def make_app(service: Service, name: str, access: Access) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(desk.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(state.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.exception_handler(OliveExtError)
     async def refused(request: Request, error: OliveExtError) -> Response:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from olive_ext.documents import describe_invalid
+from olive_ext.common.documents import describe_invalid
 from olive_ext.errors import OliveExtError, nearest
 
 

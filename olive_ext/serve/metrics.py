@@ -20,7 +20,7 @@ class Metrics:
         self._whole = Histogram(
             "olive_ext_generation_seconds", "Time to the last token.", buckets=_SECONDS, registry=registry
         )
-        rows = service.model.scheduler.rows
+        rows = service.model.scheduler.cache
         for name, meaning, count in (
             ("running_requests", "Generations that hold a slot.", lambda: len(service.running())),
             ("waiting_requests", "Generations in the queue.", lambda: len(service.waiting())),

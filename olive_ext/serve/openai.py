@@ -11,9 +11,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
 from olive_ext.runtime import options
 from olive_ext.runtime.generation import Generation
 from olive_ext.runtime.model import Model
-from olive_ext.serve.exchange import Desk, event_stream, read_json
 from olive_ext.serve.fields import Fields
 from olive_ext.serve.replies import Refusal, event, json_reply
+from olive_ext.serve.requests import ServerState, event_stream, read_json
 
 _SHARED = {
     *("temperature", "top_p", "top_k", "seed", "logit_bias", "bad_words", "min_tokens"),
@@ -149,17 +149,17 @@ def _usage(generation: Generation) -> dict[str, Any]:
     }
 
 
-def _require_model(desk: Desk, name: str | None) -> None:
-    if name not in (None, desk.name):
-        raise Refusal(404, f"There is no model '{name}'; this server has '{desk.name}'.")
+def _require_model(state: ServerState, name: str | None) -> None:
+    if name not in (None, state.name):
+        raise Refusal(404, f"There is no model '{name}'; this server has '{state.name}'.")
 
 
-async def _answer(desk: Desk, request: Request, fields: Completion | ChatCompletion) -> Response:
-    _require_model(desk, fields.model)
-    exchange = await desk.start(request, fields.prepare, streamed=fields.stream)
-    generation, opening = exchange.generation, fields.opening(desk.service.model)
+async def _answer(state: ServerState, request: Request, fields: Completion | ChatCompletion) -> Response:
+    _require_model(state, fields.model)
+    handle = await state.start(request, fields.prepare, streamed=fields.stream)
+    generation, opening = handle.generation, fields.opening(state.service.model)
     identity = f"{fields.id_prefix}-{secrets.token_hex(12)}"
-    head = {"id": identity, "object": fields.kind(), "created": int(time.time()), "model": desk.name}
+    head = {"id": identity, "object": fields.kind(), "created": int(time.time()), "model": state.name}
 
     def body(text: str, *, first: bool = False, last: bool = False) -> dict[str, Any]:
         reason = ("length" if generation.finish_reason == "length" else "stop") if last else None
@@ -167,12 +167,12 @@ async def _answer(desk: Desk, request: Request, fields: Completion | ChatComplet
         return {**head, "choices": [choice]}
 
     if not fields.stream:
-        await exchange.whole()
+        await handle.whole()
         return json_reply(body(opening + generation.text, first=True, last=True) | {"usage": _usage(generation)})
 
     async def events() -> AsyncIterator[bytes]:
         yield event(body(opening, first=True))
-        async for _, stop in exchange.spans():
+        async for _, stop in handle.spans():
             if text := generation.pieces[stop - 1]:
                 yield event(body(text))
         yield event(body("", last=True))
@@ -183,10 +183,10 @@ async def _answer(desk: Desk, request: Request, fields: Completion | ChatComplet
     return event_stream(request.url.path, events())
 
 
-def openai_routes(desk: Desk) -> APIRouter:
+def openai_routes(state: ServerState) -> APIRouter:
     router = APIRouter(prefix="/v1")
-    card = {"id": desk.name, "object": "model", "created": int(time.time()), "owned_by": "olive-ext"}
-    card["max_model_len"] = desk.service.model.context
+    card = {"id": state.name, "object": "model", "created": int(time.time()), "owned_by": "olive-ext"}
+    card["max_model_len"] = state.service.model.context
 
     @router.get("/models")
     async def models() -> Response:
@@ -194,15 +194,15 @@ def openai_routes(desk: Desk) -> APIRouter:
 
     @router.get("/models/{name:path}")
     async def model(name: str) -> Response:
-        _require_model(desk, name)
+        _require_model(state, name)
         return json_reply(card)
 
     @router.post("/completions")
     async def completions(request: Request) -> Response:
-        return await _answer(desk, request, Completion.of(await read_json(request)))
+        return await _answer(state, request, Completion.of(await read_json(request)))
 
     @router.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
-        return await _answer(desk, request, ChatCompletion.of(await read_json(request)))
+        return await _answer(state, request, ChatCompletion.of(await read_json(request)))
 
     return router

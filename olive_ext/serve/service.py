@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from olive_ext.errors import OliveExtError
+from olive_ext.formats.memory import USUAL_CONTEXT
 from olive_ext.runtime.folder import Folder, read_folder
 from olive_ext.runtime.generation import Generation
 from olive_ext.runtime.model import Model
-from olive_ext.runtime.needs import USUAL_CONTEXT
 
 MAX_BATCH, MAX_QUEUE = 32, 128
 
@@ -42,7 +42,7 @@ class Service:
                 self._wake.wait()
 
     def running(self) -> list[Generation]:
-        return [one for one in self.model.scheduler.rows.generations() if not one.finish_reason]
+        return [one for one in self.model.scheduler.cache.generations() if not one.finish_reason]
 
     def waiting(self) -> list[Generation]:
         return [one for one in list(self.model.scheduler.waiting) if not one.finish_reason]

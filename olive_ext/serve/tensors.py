@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from olive_ext.documents import parse_json
+from olive_ext.common.documents import parse_json
 from olive_ext.serve.ensemble import OUTPUTS
 from olive_ext.serve.fields import BadField
 

@@ -7,8 +7,8 @@ from fastapi import APIRouter, Request, Response
 
 from olive_ext import __version__
 from olive_ext.serve.ensemble import INPUTS, LISTS, NAME, OUTPUTS, VERSION, Ensemble
-from olive_ext.serve.exchange import Desk, event_stream, read_body, read_json
 from olive_ext.serve.replies import Refusal, event, json_reply
+from olive_ext.serve.requests import ServerState, event_stream, read_body, read_json
 from olive_ext.serve.tensors import HEADER_LENGTH, output_tensors, read_inputs
 
 
@@ -22,7 +22,7 @@ def _require_model(request: Request, status: int = 404) -> None:
         raise Refusal(status, f"There is no model '{name}' of version {version}; there is '{NAME}', version {VERSION}.")
 
 
-def triton_routes(desk: Desk) -> APIRouter:
+def triton_routes(state: ServerState) -> APIRouter:
     server, model = APIRouter(prefix="/v2"), APIRouter()
 
     @server.get("")
@@ -49,21 +49,21 @@ def triton_routes(desk: Desk) -> APIRouter:
     async def generate(request: Request) -> Response:
         _require_model(request)
         fields = Ensemble.of(await read_json(request)).whole()
-        exchange = await desk.start(request, fields.prepare, streamed=False)
-        return json_reply(fields.reply(fields.outputs(await exchange.whole())))
+        handle = await state.start(request, fields.prepare, streamed=False)
+        return json_reply(fields.reply(fields.outputs(await handle.whole())))
 
     @model.post("/generate_stream")
     async def generate_stream(request: Request) -> Response:
         _require_model(request)
         fields = Ensemble.of(await read_json(request))
-        exchange = await desk.start(request, fields.prepare, streamed=fields.stream)
+        handle = await state.start(request, fields.prepare, streamed=fields.stream)
 
         async def events() -> AsyncIterator[bytes]:
             if not fields.stream:
-                yield event(fields.reply(fields.outputs(await exchange.whole())))
+                yield event(fields.reply(fields.outputs(await handle.whole())))
                 return
-            async for span in exchange.spans():
-                yield event(fields.reply(fields.outputs(exchange.generation, *span)))
+            async for span in handle.spans():
+                yield event(fields.reply(fields.outputs(handle.generation, *span)))
 
         return event_stream(request.url.path, events())
 
@@ -72,8 +72,8 @@ def triton_routes(desk: Desk) -> APIRouter:
         _require_model(request)
         inputs, wanted = read_inputs(await read_body(request), request.headers.get(HEADER_LENGTH))
         fields = Ensemble.of(inputs).whole()
-        exchange = await desk.start(request, fields.prepare, streamed=False)
-        return json_reply(fields.reply({"outputs": output_tensors(fields.outputs(await exchange.whole()), wanted)}))
+        handle = await state.start(request, fields.prepare, streamed=False)
+        return json_reply(fields.reply({"outputs": output_tensors(fields.outputs(await handle.whole()), wanted)}))
 
     for prefix in ("/models/{model}", "/models/{model}/versions/{version}"):
         server.include_router(model, prefix=prefix)

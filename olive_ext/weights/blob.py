@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import BinaryIO
 
+from olive_ext.common.files import stamp
 from olive_ext.errors import OliveExtError
-from olive_ext.manifest import relative_name
-from olive_ext.stamps import stamp
+from olive_ext.formats.manifest import relative_name
 
 
 class Blob(ABC):

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common as ir_passes
 
-from olive_ext.documents import explain_impostor
+from olive_ext.common.documents import explain_impostor
 from olive_ext.errors import OliveExtError
 from olive_ext.weights import wire
 from olive_ext.weights.blob import Blob

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import onnx
 
-from olive_ext.stamps import content_digest
-from olive_ext.units import GIB, MIB
+from olive_ext.common.files import content_digest, flush_to_disk
+from olive_ext.common.units import GIB, MIB
 from olive_ext.weights import wire, writer
 from olive_ext.weights.recipe import Recipe
 from olive_ext.weights.skeleton import SMALL_TENSOR, Skeleton, token_of
@@ -28,11 +28,6 @@ class Storage:
     data_name: str | None = None
     """By default the name holds a digest of the content, so new data never overwrites data that is in use."""
     threshold: int = SMALL_TENSOR
-
-
-def flush_to_disk(path: Path) -> None:
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
 
 
 class Layout:

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from olive_ext.common.units import KIB
 from olive_ext.errors import OliveExtError
-from olive_ext.units import KIB
 from olive_ext.weights.blob import Blob
 
 PIECE = 1 << 19

@@ -93,7 +93,7 @@ class Affine(Derived):
 
 
 @dataclass(frozen=True)
-class Product(Derived):
+class Multiplied(Derived):
     """Two tensors of one shape, multiplied element by element in float32."""
 
     source: Recipe

@@ -14,7 +14,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from olive_ext.units import MIB
+from olive_ext.common.units import MIB
 from olive_ext.weights.joint import Joint, Output
 from olive_ext.weights.recipe import PIECE, Recipe, bands
 

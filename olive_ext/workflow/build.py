@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from olive_ext.console import progress, say
+from olive_ext.common.console import progress, say
 from olive_ext.errors import OliveExtError, some
-from olive_ext.graph.providers import Provider
+from olive_ext.formats.manifest import MANIFEST
+from olive_ext.formats.output_folder import ModelFolder
 from olive_ext.hardware.machine import cores
 from olive_ext.hardware.usage import measured
-from olive_ext.manifest import MANIFEST
 from olive_ext.preflight.needs import fit_build
-from olive_ext.steps.base import Context
+from olive_ext.preflight.plan import Plan, Shared, make_plan
+from olive_ext.providers import Provider
+from olive_ext.transforms.base import Context
+from olive_ext.transforms.registry import Step
+from olive_ext.transforms.source import Source
 from olive_ext.weights.compare import Comparer
 from olive_ext.workflow.cache import Cache, code_digest, digest_of
-from olive_ext.workflow.config import Step
-from olive_ext.workflow.folder import ModelFolder
-from olive_ext.workflow.plan import Plan, Shared, make_plan
-from olive_ext.workflow.source import Source
 
 
 @dataclass
@@ -60,13 +60,13 @@ class Builder:
                 work = held.enter_context(cache.workspace(f"{self.key(source, plan)}-work", resume=not self.rebuild))
             if plan.is_provisional:
                 context = Context(self.provider, Comparer(thorough=True), work=work, cores=cores())
-                steps = [stage.step for stage in plan.stages]
+                steps = [result.step for result in plan.passes]
                 plan = make_plan(source, steps, context, final=final, shared=self.shared and self.shared[1])
             yield plan
 
     def key(self, source: Source, plan: Plan) -> str:
         """Differs whenever the result could. The inputs must have been fetched."""
-        options = [stage.step.transform.identity() for stage in plan.stages if stage.step.transform]
+        options = [result.step.transform.identity() for result in plan.passes if result.step.transform]
         inputs = [(blob.name, blob.stamp) for blob in plan.inputs]
         return digest_of(code_digest(), self.provider.name, options, source.to_json(), inputs)
 
@@ -78,7 +78,7 @@ class Builder:
 
     def refuse_clashes(self, plan: Plan, path: Path) -> None:
         data_name = plan.layout.storage.data_name
-        names = [*plan.graph_names, *plan.draft.companions, *([data_name] if data_name else [])]
+        names = [*plan.graph_names, *plan.lazy_model.companions, *([data_name] if data_name else [])]
         ModelFolder(path).refuse_clashes(names, [blob.path for blob in plan.inputs if blob.path])
 
     def build(self, source: Source, plan: Plan, path: Path, *, final: bool) -> Built:
@@ -94,17 +94,17 @@ class Builder:
                 plan = complete
                 for note in plan.context.notes:
                     say(note)
-                with measured(plan.stages[-1].usage if plan.stages else None):
+                with measured(plan.passes[-1].usage if plan.passes else None):
                     self._write(plan, folder)
         key, names = self.key(source, plan), folder.files()
         if self.cache and not reused:
-            label = f"{source.location}: {', '.join(stage.step.type for stage in plan.stages)}"
+            label = f"{source.location}: {', '.join(result.step.type for result in plan.passes)}"
             self.cache.remember(path, key, [*names, MANIFEST], label, {})
         return Built(plan, path, key, sum((path / name).stat().st_size for name in names), reused)
 
     def _write(self, plan: Plan, folder: ModelFolder) -> None:
         effort = fit_build(plan, folder.path, self.max_memory)
-        with folder.staging(plan.draft.companions) as staging:
+        with folder.staging(plan.lazy_model.companions) as staging:
             with progress("Writing weights", sum(recipe.nbytes for recipe in plan.layout.recipes)) as advance:
                 digests = plan.layout.write(staging, effort, advance)
             if changed := [blob.name for blob in plan.inputs if blob.has_changed()]:

@@ -11,7 +11,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -19,26 +18,12 @@ import xxhash
 from filelock import Timeout
 
 import olive_ext
-from olive_ext.stamps import files_under, stamps
-from olive_ext.workflow.folder import locked
-
-_LIBRARIES = (
-    *("olive-ai", "numpy", "numba", "onnx", "onnx-ir", "onnxscript", "torch", "transformers", "optimum"),
-    *("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml"),
-)
+from olive_ext.common.files import files_under, locked, stamps
+from olive_ext.common.versions import library_versions
 
 
 def digest_of(*parts: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())[:16]
-
-
-@functools.cache
-def library_versions() -> dict[str, str]:
-    versions = {"olive-ext": olive_ext.__version__}
-    for name in _LIBRARIES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return versions
 
 
 @functools.cache

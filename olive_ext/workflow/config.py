@@ -8,14 +8,13 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
+from olive_ext.common.units import parse_size
 from olive_ext.errors import OliveExtError, nearest
-from olive_ext.graph.providers import CPU, CUDA, Provider, provider_named
-from olive_ext.steps.base import Transform
-from olive_ext.steps.registry import TRANSFORMS, make_transform
-from olive_ext.steps.splitting import StreamingSplitModel
-from olive_ext.units import parse_size
+from olive_ext.providers import CPU, CUDA, Provider, provider_named
+from olive_ext.transforms.registry import TRANSFORMS, Step, make_transform
+from olive_ext.transforms.source import Source, source_at
+from olive_ext.transforms.splitting import StreamingSplitModel
 from olive_ext.workflow.goals import goals_in
-from olive_ext.workflow.source import Source, source_at
 
 SEARCHABLE = ("bits", "block_size", "head_bits", "is_symmetric")
 _PLAIN_KEYS = {
@@ -27,15 +26,6 @@ _ENGINE_KEYS = {
     *("search_strategy", "evaluator", "packaging_config", "cache_config"),
     *("enable_shared_cache", "plot_pareto_frontier", "log_to_file"),
 }
-
-
-@dataclass(frozen=True)
-class Step:
-    name: str
-    type: str
-    options: Mapping[str, Any]
-    transform: Transform | None
-    """None for a stock pass."""
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from olive_ext.common.files import content_digest, files_under
 from olive_ext.errors import OliveExtError
-from olive_ext.manifest import MANIFEST, model_files, read_manifest
-from olive_ext.stamps import content_digest, files_under
+from olive_ext.formats.manifest import MANIFEST, model_files, read_manifest
+from olive_ext.formats.output_folder import ModelFolder
+from olive_ext.transforms.source import COMPOSITE, HF, ONNX, Source
 from olive_ext.workflow.build import Builder
-from olive_ext.workflow.folder import ModelFolder
-from olive_ext.workflow.source import COMPOSITE, HF, ONNX, Source
 
 
 def _copy(home: Path, names: Sequence[str], output: Path, facts: Mapping[str, Any]) -> None:

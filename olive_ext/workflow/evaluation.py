@@ -11,28 +11,28 @@ import numpy as np
 import onnx_ir as ir
 
 from olive_ext.checkpoints.repository import files_used
+from olive_ext.common.files import locked
 from olive_ext.errors import OliveExtError
 from olive_ext.graph.genai import recorded_decoder
-from olive_ext.graph.providers import CPU
 from olive_ext.hardware.machine import cores
 from olive_ext.layerwise import quality, texts
-from olive_ext.layerwise.calibrated import CALIBRATED_ON
+from olive_ext.layerwise.calibration import CALIBRATED_ON
 from olive_ext.layerwise.stages import rejoined
+from olive_ext.providers import CPU
 from olive_ext.runtime.folder import STAGES
-from olive_ext.steps.base import SINGLE, Context, Draft
-from olive_ext.steps.conversion import StreamingOnnxConversion
-from olive_ext.steps.optimization import StreamingOrtTransformersOptimization
+from olive_ext.transforms.base import SINGLE, Context, LazyModel
+from olive_ext.transforms.conversion import StreamingOnnxConversion
+from olive_ext.transforms.optimization import StreamingOrtTransformersOptimization
+from olive_ext.transforms.source import Opened, Source
 from olive_ext.weights.compare import Comparer
 from olive_ext.workflow.cache import Cache, code_digest, digest_of, empty
-from olive_ext.workflow.folder import locked
-from olive_ext.workflow.source import Opened, Source
 
 DEFAULT_TOKENS = 8 * texts.WINDOW
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    figures: dict[str, quality.Figure]
+    figures: dict[str, quality.Estimate]
     scored_tokens: int
     text_digest: str
 
@@ -45,19 +45,19 @@ def _fetched(source: Source) -> Opened:
     return source.open(Comparer(thorough=True)) if comparer.guessed else opened
 
 
-def _draft(opened: Opened) -> Draft:
+def _draft(opened: Opened) -> LazyModel:
     """A checkpoint is run as its float32 graph, which the tests hold to transformers."""
-    if isinstance(opened.model, Draft):
+    if isinstance(opened.model, LazyModel):
         return opened.model
     context = Context(CPU, Comparer(thorough=True))
-    draft = StreamingOnnxConversion().apply(opened.model, context)
-    return StreamingOrtTransformersOptimization().apply(draft, context) if opened.model.has_builder else draft
+    lazy_model = StreamingOnnxConversion().apply(opened.model, context)
+    return StreamingOrtTransformersOptimization().apply(lazy_model, context) if opened.model.has_builder else lazy_model
 
 
-def _graph(draft: Draft) -> ir.Model:
-    if STAGES in draft.companions:
-        return rejoined(list(draft.graphs.values()))
-    return draft.graphs.get(SINGLE) or next(iter(draft.graphs.values()))
+def _graph(lazy_model: LazyModel) -> ir.Model:
+    if STAGES in lazy_model.companions:
+        return rejoined(list(lazy_model.graphs.values()))
+    return lazy_model.graphs.get(SINGLE) or next(iter(lazy_model.graphs.values()))
 
 
 def _expected(reference: Source, windows: np.ndarray, cache: Cache, held: ExitStack) -> Iterator[np.ndarray]:
@@ -79,14 +79,14 @@ def _expected(reference: Source, windows: np.ndarray, cache: Cache, held: ExitSt
 
 
 def evaluate(model: Source, reference: Source | None, text: Path | None, tokens: int, cache: Cache) -> Evaluation:
-    draft, text = _draft(_fetched(model)), text or texts.EVALUATION_TEXT
-    graph = _graph(draft)
-    if "tokenizer.json" not in draft.companions:
+    lazy_model, text = _draft(_fetched(model)), text or texts.EVALUATION_TEXT
+    graph = _graph(lazy_model)
+    if "tokenizer.json" not in lazy_model.companions:
         raise OliveExtError(f"{model.location} has no tokenizer.json beside the model, so no text can be given to it.")
     with ExitStack() as held:
         scratch = held.enter_context(cache.workspace(f"{digest_of(model.to_json())}-work", resume=False))
-        draft.companions["tokenizer.json"].write(scratch / "tokenizer.json")
-        context = (recorded_decoder(graph) or {}).get("context_length") or draft.attributes.get("n_positions")
+        lazy_model.companions["tokenizer.json"].write(scratch / "tokenizer.json")
+        context = (recorded_decoder(graph) or {}).get("context_length") or lazy_model.attributes.get("n_positions")
         encoder = texts.Encoder(scratch / "tokenizer.json", context or texts.WINDOW)
         windows, used, _ = encoder.sample(texts.read_text(text, tokens), tokens, str(text))
         del encoder

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from olive_ext.documents import read_settings
+from olive_ext.common.documents import read_settings
 from olive_ext.errors import OliveExtError, nearest
 
 

@@ -5,14 +5,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from olive_ext.footprints import EXTRA, FORMAT, Node
+from olive_ext.common.versions import library_versions
+from olive_ext.formats.footprint import EXTRA, FORMAT, Node
+from olive_ext.formats.manifest import content_of
 from olive_ext.hardware.identity import this_machine
 from olive_ext.hardware.usage import Usage
-from olive_ext.manifest import content_of
+from olive_ext.transforms.registry import Step
+from olive_ext.transforms.source import Source
 from olive_ext.workflow.build import Built
-from olive_ext.workflow.cache import digest_of, library_versions
-from olive_ext.workflow.config import Step, Workflow
-from olive_ext.workflow.source import Source
+from olive_ext.workflow.cache import digest_of
+from olive_ext.workflow.config import Workflow
 
 
 def input_node(model_id: str, workflow: Workflow, revision: str | None) -> Node:
@@ -59,12 +61,12 @@ def pass_node(
 
 def built_nodes(parent: str, built: Built) -> list[Node]:
     nodes = []
-    for stage in built.plan.stages:
-        assert stage.step.transform is not None
-        last, options = stage is built.plan.stages[-1], stage.step.transform.model_dump(mode="json")
-        ids = parent, built.key if last else digest_of(parent, stage.step.transform.identity())
-        model, size = (built.result, built.size) if last else (None, stage.size)
-        nodes.append(pass_node(ids, stage.step.type, options, stage.usage, model, size))
+    for result in built.plan.passes:
+        assert result.step.transform is not None
+        last, options = result is built.plan.passes[-1], result.step.transform.model_dump(mode="json")
+        ids = parent, built.key if last else digest_of(parent, result.step.transform.identity())
+        model, size = (built.result, built.size) if last else (None, result.size)
+        nodes.append(pass_node(ids, result.step.type, options, result.usage, model, size))
         nodes[-1][EXTRA]["reused"] = built.reused
         parent = ids[1]
     return nodes

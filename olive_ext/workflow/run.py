@@ -5,18 +5,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from olive_ext.checkpoints.repository import files_used
-from olive_ext.console import say
+from olive_ext.common.console import say
+from olive_ext.common.units import format_size
 from olive_ext.errors import OliveExtError
-from olive_ext.footprints import EXTRA, Node, save_footprint
+from olive_ext.formats.footprint import EXTRA, Node, save_footprint
+from olive_ext.formats.output_folder import ModelFolder
 from olive_ext.hardware.usage import peak_bytes
-from olive_ext.preflight.report import Report, preflight
-from olive_ext.units import format_size
+from olive_ext.preflight.plan import Shared
+from olive_ext.preflight.report import Report
 from olive_ext.workflow.build import Builder
 from olive_ext.workflow.cache import Cache, digest_of
 from olive_ext.workflow.config import Workflow
-from olive_ext.workflow.folder import ModelFolder
 from olive_ext.workflow.footprint import built_nodes, input_node, label_of
-from olive_ext.workflow.plan import Shared
+from olive_ext.workflow.forecast import preflight
 
 
 @dataclass

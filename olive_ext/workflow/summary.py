@@ -8,16 +8,17 @@ from typing import Any
 import onnx_ir as ir
 
 from olive_ext.checkpoints.checkpoint import Checkpoint
-from olive_ext.checkpoints.repository import files_used, open_repository
+from olive_ext.checkpoints.locations import open_repository
+from olive_ext.checkpoints.repository import files_used
 from olive_ext.checkpoints.safetensors import read_safetensors
 from olive_ext.checkpoints.shards import has_weights
 from olive_ext.checkpoints.torch_archive import read_torch_archive
 from olive_ext.graph.check import provider_faults
-from olive_ext.graph.providers import PROVIDERS
+from olive_ext.providers import PROVIDERS
+from olive_ext.transforms.source import source_at
 from olive_ext.weights.blob import LocalFile
 from olive_ext.weights.compare import Comparer
 from olive_ext.weights.recipe import Recipe
-from olive_ext.workflow.source import source_at
 
 _SIZES = (
     *("model_type", "architectures", "num_hidden_layers", "hidden_size", "num_attention_heads"),

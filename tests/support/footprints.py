@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from olive_ext.footprints import EXTRA, FORMAT, save_footprint
-from olive_ext.manifest import content_of
-from olive_ext.workflow.folder import ModelFolder
+from olive_ext.formats.footprint import EXTRA, FORMAT, save_footprint
+from olive_ext.formats.manifest import content_of
+from olive_ext.formats.output_folder import ModelFolder
 
 
 def stand_in(name):

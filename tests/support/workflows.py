@@ -40,7 +40,7 @@ def run(workflow, model=None, output="out", **overrides):
     """`workflow` is a document or the name of a shipped one."""
     loaded = workflow_of(workflow, model, output, **overrides)
     if loaded.needs_engine:
-        from olive_ext.host.engine import run_with_engine
+        from olive_ext.olive_integration.run import run_with_engine
 
         run_with_engine(loaded)
     else:

@@ -1,0 +1,142 @@
+"""Rewrites the MatMuls and embeddings of any graph to use blockwise quantized weights."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import Value
+
+from olive_ext.graph.emit import MICROSOFT, Emitter, prune, replace
+from olive_ext.graph.genai import recorded_decoder
+from olive_ext.graph.last_token import pick_early
+from olive_ext.graph.quantization.fold_scales import fold_scales
+from olive_ext.graph.quantization.pack_qkv import find_groups
+from olive_ext.graph.quantization.scheme import Scheme
+from olive_ext.graph.quantization.sites import Site
+from olive_ext.quant.blockwise import QuantizedWeight
+from olive_ext.quant.prequantized import ColumnOrder, Repacked
+
+
+class _Quantizer:
+    def __init__(self, model: ir.Model, scheme: Scheme) -> None:
+        self.e, self.scheme = Emitter(model.graph), scheme
+
+    def tensors(self, name: str, quantized: QuantizedWeight, blocks: int) -> list[list[Value]]:
+        """Of each stored matrix, with rows of that many blocks. A runtime adds the padding as it loads the model."""
+        e, spec = self.e, quantized.spec
+        bits, found = 4 if spec.planes else spec.bits, []
+        layouts = dataclasses.replace(spec, bits=bits, blocks=blocks).tensor_layouts(quantized.source.height)
+        for plane, parts in zip(("_high", "_low") if spec.planes else ("",), quantized.stored, strict=True):
+            names = (f"{name}{plane}_{suffix}" for suffix in (f"Q{bits}", "scales", "zero_points"))
+            stored = [e.weight(*pair) for pair in zip(names, parts, strict=True)]
+            found.append([self.padded(value, shape[1]) for value, (_, shape) in zip(stored, layouts, strict=True)])
+        return found
+
+    def padded(self, value: Value, length: int) -> Value:
+        e, tensor = self.e, value.const_value
+        assert tensor is not None
+        rows, present, *rest = tensor.shape.numpy()
+
+        def make() -> Value:
+            zero = ir.Tensor(np.zeros(1, tensor.dtype.numpy()))
+            return e("Concat", value, e("ConstantOfShape", [rows, length - present, *rest], value=zero), axis=1)
+
+        return value if present == length else e.shared((value, length), make)
+
+    def matmul(self, site: Site, quantized: QuantizedWeight) -> Value:
+        node, spec, e = site.node, quantized.spec, self.e
+        x, width = node.inputs[0], quantized.source.width
+        if node.attributes.get_int("transA", 0):
+            x = e("Transpose", x, perm=[1, 0])
+        if quantized.input_scale:
+            x = e("Mul", x, e.weight(f"{site.name}_input_scale", quantized.input_scale))
+        blocks = self.scheme.padded_blocks(spec)
+        inner = blocks * spec.block
+        if isinstance(quantized, Repacked) and quantized.source.shuffled:
+            x = e("Gather", x, e.weight(f"{site.name}_order", ColumnOrder(quantized.source, inner)), axis=-1)
+        elif inner > width:  # the weights there are zero, so any feature serves as padding
+            x = e("Gather", x, np.pad(np.arange(width, dtype=np.int32), (0, inner - width)), axis=-1)
+        settings: dict[str, Any] = {"K": inner, "N": quantized.source.height, "bits": 4 if spec.planes else spec.bits}
+        settings |= {"block_size": spec.block, "accuracy_level": self.scheme.accuracy_level}
+        matmuls = [
+            e.node(f"{MICROSOFT}::MatMulNBits", x, *tensors, **settings)
+            for tensors in self.tensors(site.name, quantized, blocks)
+        ]
+        matmul = e.node("Add", *(plane.outputs[0] for plane in matmuls)) if spec.planes else matmuls[0]
+        matmul.metadata_props.update(node.metadata_props)
+        matmuls[0].name, node.name = node.name or matmuls[0].name, None
+
+        def times(value: Value | None, attribute: str) -> Value | None:
+            factor = node.attributes.get_float(attribute, 1.0)
+            return value if factor == 1 else e("Mul", value, np.array(factor, spec.scale_dtype))
+
+        y = times(matmul.outputs[0], "alpha")
+        bias = node.inputs[2] if len(node.inputs) > 2 else None
+        assert y is not None
+        return y if bias is None else e("Add", y, times(bias, "beta"))
+
+    def embedding(self, site: Site, quantized: QuantizedWeight, *, tied: bool) -> Value:
+        """Looks up rows of MatMulNBits' own tensors with operators that every provider has."""
+        e, spec, indices = self.e, quantized.spec, site.node.inputs[1]
+        blocks = self.scheme.padded_blocks(spec) if tied else spec.blocks
+        flat, bits = e("Reshape", indices, [-1]), 4 if spec.planes else spec.bits
+
+        def unpacked(packed: Value) -> Value:
+            numbers = e.cast(e("Reshape", packed, [0, -1, 1]), site.dtype)
+            if bits == 8:
+                return numbers
+            high = e("Floor", e("Mul", numbers, np.array(1 / 16, spec.scale_dtype)))
+            low = e("Sub", numbers, e("Mul", high, np.array(16, spec.scale_dtype)))
+            return e("Reshape", e("Concat", low, high, axis=2), [0, -1, 1])
+
+        def first(count: int, value: Value, available: int) -> Value:
+            return value if count == available else e("Gather", value, np.arange(count, dtype=np.int32), axis=1)
+
+        def steps(codes: Value, _: Value, zeros: Value) -> Value:
+            zeros = first(blocks, unpacked(e("Gather", zeros, flat)), blocks + blocks % (8 // bits))
+            return e("Sub", e("Reshape", unpacked(e("Gather", codes, flat)), [0, blocks, spec.block]), zeros)
+
+        *upper, last = self.tensors(site.name, quantized, blocks)
+        total = steps(*last)
+        for plane in upper:
+            total = e("Add", total, e("Mul", steps(*plane), np.array(16, spec.scale_dtype)))
+        scales, width = e("Reshape", e("Gather", last[1], flat), [0, blocks, 1]), quantized.source.width
+        rows = first(width, e("Reshape", e("Mul", total, scales), [0, -1]), blocks * spec.block)
+        return e("Reshape", rows, e("Concat", e("Shape", indices), [width], axis=0))
+
+
+def keep_subgraphs_in_floats(model: ir.Model) -> None:
+    """With int8 activations, ONNX Runtime 1.24 silently gives wrong results for scales from an outer graph."""
+    for node in (node for graph in model.graph.subgraphs() for node in graph):
+        if node.op_type == "MatMulNBits" and node.attributes.get_int("accuracy_level") == 4:
+            node.attributes["accuracy_level"] = ir.AttrInt64("accuracy_level", 0)
+
+
+def quantize(model: ir.Model, quantized_weights: Mapping[Site, QuantizedWeight], scheme: Scheme) -> None:
+    quantizer, single, provider = _Quantizer(model, scheme), dict(quantized_weights), scheme.provider
+    e, built = quantizer.e, provider.streamlines and recorded_decoder(model) is not None
+    tied = {quantized for site, quantized in quantized_weights.items() if site.is_embedding} & {
+        quantized for site, quantized in quantized_weights.items() if not site.is_embedding
+    }
+    if provider.streamlines:
+        untied = {site: quantized for site, quantized in quantized_weights.items() if quantized not in tied}
+        fold_scales(e, untied)
+        single |= untied
+    for group in list(find_groups(single, provider)) if built else ():
+        first = group.sites[0]
+        site = Site(first.node, group.renamed(first.name), group.quantized.source, first.dtype)
+        first.node.name = e.fresh(group.renamed(first.node.name or ""))
+        group.feed(e.before(first.node), quantizer.matmul(site, group.quantized))
+        for part in group.sites:
+            del single[part]
+    for site, quantized in single.items():
+        e.before(site.node)
+        if site.is_embedding:
+            replace(site.node.outputs[0], quantizer.embedding(site, quantized, tied=quantized in tied))
+        else:
+            replace(site.node.outputs[0], quantizer.matmul(site, quantized))
+    prune(model.graph)
+    if built:
+        pick_early(model, splittable=provider.splittable)

@@ -1,0 +1,108 @@
+"""Chooses how to quantize each weight without any data, from its shape and its place in the model."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+
+import onnx_ir as ir
+
+from olive_ext.graph.genai import recorded_decoder
+from olive_ext.graph.quantization.fold_scales import readers_of_norm
+from olive_ext.graph.quantization.sites import Site, find_heads
+from olive_ext.providers import Provider
+from olive_ext.quant.balance import Balance
+from olive_ext.quant.blockwise import BLOCK_SIZES, QuantizedWeight, QuantSpec, Rounded
+from olive_ext.quant.prequantized import Repacked, group_coded
+from olive_ext.weights.compare import Comparer
+
+# How far to even out the columns of each projection: 1 makes them all one size. The others gain nothing from it.
+_BALANCED = {"v_proj": 1.0, "up_proj": 0.75, "down_proj": 0.75}
+_DEEP = 8
+"""From this many layers on, 8 bits for the last MLP cost little."""
+_INT8_ACTIVATIONS = 4
+
+
+@dataclass(frozen=True)
+class Scheme:
+    provider: Provider
+    bits: int
+    block: int
+    head_bits: int
+    embedding_bits: int
+    last_mlp_bits: int
+    symmetric: bool
+    search: bool
+    balance: bool
+    accuracy_level: int
+    longer_blocks: tuple[tuple[str, int], ...] = ()
+    """Patterns of node names, each with the longest block that those nodes may have."""
+    eight_bit_nodes: tuple[str, ...] = ()
+    decodes: bool = False
+    """Whether the model will be run one token at a time."""
+
+    def spec(self, site: Site, bits: int, block: int) -> QuantSpec:
+        planes = bits == 8 and self.decodes and not self.provider.fused_8_bits
+        return QuantSpec(bits, block, math.ceil(site.matrix.width / block), site.dtype.numpy(), planes)
+
+    def padded_blocks(self, spec: QuantSpec) -> int:
+        """How many blocks the provider wants in a row. The graph adds those that the file lacks."""
+        fused = self.provider.fused_width if self.decodes else 1
+        width = math.lcm(spec.block * (2 if self.provider.paired_blocks else 1), fused)
+        return math.ceil(spec.blocks * spec.block / width) * width // spec.block
+
+    def usual_spec(self, site: Site, bits: int) -> QuantSpec:
+        """8 bits among 4-bit tensors are exact enough in long blocks, unless activations are rounded by block too."""
+        if bits > self.bits and self.accuracy_level != _INT8_ACTIVATIONS:
+            most = BLOCK_SIZES[-1]
+        else:
+            most = next((size for pattern, size in self.longer_blocks if fnmatchcase(site.node.name or "", pattern)), 0)
+        dividing = (size for size in BLOCK_SIZES if size <= most and not site.matrix.width % size)
+        return self.spec(site, bits, max([self.block, *dividing]))
+
+    def rounded(self, site: Site, spec: QuantSpec) -> Rounded:
+        strength = next((value for name, value in _BALANCED.items() if f"/{name}/" in (site.node.name or "")), None)
+        balance = (
+            Balance(site.matrix, strength, spec.scale_dtype) if strength and self.balance and spec.bits == 4 else None
+        )
+        return Rounded(site.matrix, spec, self.symmetric, self.search, input_scale=balance)
+
+    def _quantized(self, site: Site, bits: int) -> QuantizedWeight:
+        if coded := group_coded(site.matrix):
+            fits = [size for size in BLOCK_SIZES if coded.group == coded.width or not coded.group % size]
+            if fits:
+                block = min(fits[-1], max(BLOCK_SIZES[0], 1 << (coded.width - 1).bit_length()))
+                return Repacked(coded, self.spec(site, max(coded.bits, 4), block))
+        return self.rounded(site, self.usual_spec(site, bits))
+
+    def quantized_weights(
+        self, model: ir.Model, sites: Sequence[Site], comparer: Comparer
+    ) -> dict[Site, QuantizedWeight]:
+        built, last_matmuls = recorded_decoder(model), find_heads(model)
+        depth = built["decoder"]["num_hidden_layers"] if built else 0
+        last_mlp = tuple(f"/model/layers.{depth - 1}/mlp/{name}_proj/" for name in ("up", "down") if depth >= _DEEP)
+        heads = {site: self._quantized(site, self.head_bits) for site in sites if site.node in last_matmuls}
+        largest = max((site.matrix.size for site in sites if site.is_embedding), default=0)
+
+        def choose(site: Site) -> QuantizedWeight:
+            if not site.is_embedding:
+                if any(fnmatchcase(site.node.name or "", pattern) for pattern in self.eight_bit_nodes):
+                    return self._quantized(site, 8)
+                sensitive = (site.node.name or "").startswith(last_mlp)
+                return self._quantized(site, max(self.bits, self.last_mlp_bits) if sensitive else self.bits)
+            for head, quantized in heads.items():
+                # The builder has given a tied pair one recipe; an exporter may have stored it twice.
+                alike = not built and head.matrix.shape == site.matrix.shape
+                if head.matrix == site.matrix or (alike and comparer.same(head.matrix, site.matrix)):
+                    return quantized
+            # Tables of positions and segments are small, and an error in them reaches every token.
+            return self._quantized(site, self.embedding_bits if site.matrix.size == largest else 8)
+
+        chosen = {site: heads.get(site) or choose(site) for site in sites}
+        by_node = {site.node: site for site in sites}
+        for site in sites if self.provider.streamlines else ():
+            # Products that share one balance can be packed, and their norm can take it over.
+            readers = readers_of_norm(site, by_node) if chosen[site].input_scale else []
+            if all(isinstance(chosen[reader], Rounded) for reader in readers):
+                chosen |= {one: replace(chosen[one], input_scale=chosen[site].input_scale) for one in readers}
+        return chosen

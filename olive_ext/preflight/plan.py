@@ -1,0 +1,115 @@
+"""Applies streaming passes to graphs and recipes. That gives the exact result, short of moving its bytes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from olive_ext.checkpoints.repository import Repository, files_used
+from olive_ext.common.documents import dump_json
+from olive_ext.errors import OliveExtError
+from olive_ext.formats.companions import Companion
+from olive_ext.graph.check import checked_skeleton
+from olive_ext.graph.genai import genai_config, recorded_decoder
+from olive_ext.graph.quantization.rewrite import keep_subgraphs_in_floats
+from olive_ext.hardware.usage import Usage, measured
+from olive_ext.providers import Provider
+from olive_ext.runtime.folder import GENAI_CONFIG
+from olive_ext.transforms.base import SINGLE, Context, LazyModel
+from olive_ext.transforms.registry import Step
+from olive_ext.transforms.source import Opened, Source, described
+from olive_ext.weights.blob import Blob
+from olive_ext.weights.onnx_writer import Layout, Storage
+
+
+@dataclass
+class PassResult:
+    """What one pass did."""
+
+    step: Step
+    usage: Usage
+    size: int
+
+
+@dataclass
+class Plan:
+    lazy_model: LazyModel
+    layout: Layout
+    passes: list[PassResult]
+    repositories: list[Repository]
+    context: Context
+
+    @property
+    def is_provisional(self) -> bool:
+        """Whether it rests on samples of weights, or leaves out a calibration. Its sizes are right all the same."""
+        return self.context.comparer.guessed or bool(self.context.memory)
+
+    @property
+    def inputs(self) -> list[Blob]:
+        return [*files_used(self.repositories), *self.context.files]
+
+    @property
+    def graph_names(self) -> list[str]:
+        return list(self.layout.skeletons)
+
+    @property
+    def nbytes(self) -> int:
+        return self.layout.nbytes + sum(companion.size for companion in self.lazy_model.companions.values())
+
+    def result_at(self, folder: Path) -> Source:
+        """The written model, as Olive describes one."""
+        files = [str(folder / name) for name in dict.fromkeys(n.partition("/")[0] for n in self.lazy_model.companions)]
+        return described([folder / name for name in self.graph_names], self.lazy_model.attributes, files)
+
+
+def _describe_for_genai(lazy_model: LazyModel, provider: Provider) -> None:
+    if any(map(recorded_decoder, lazy_model.graphs.values())):
+        lazy_model.companions.pop(GENAI_CONFIG, None)
+    model = lazy_model.graphs.get(SINGLE)
+    if model is not None and (config := genai_config(model, f"{SINGLE}.onnx", provider)):
+        lazy_model.companions[GENAI_CONFIG] = Companion.of_bytes(dump_json(config))
+
+
+@dataclass
+class Shared:
+    """What all but the last pass gave, which the next candidate of a search starts from if its passes are the same."""
+
+    key: object = None
+    opened: Opened | None = None
+    passes: Sequence[PassResult] = ()
+    guessed: bool = False
+
+
+def _copy_of(lazy_model: LazyModel) -> LazyModel:
+    graphs = {name: graph.clone() for name, graph in lazy_model.graphs.items()}
+    return LazyModel(graphs, dict(lazy_model.companions), dict(lazy_model.attributes))
+
+
+def make_plan(source: Source, steps: Sequence[Step], context: Context, *, final: bool, shared: Shared | None) -> Plan:
+    """`final` means that no pass follows, so the result must suit the provider."""
+    provider, key = context.provider, (source, [step.transform for step in steps[:-1]])
+    passes: list[PassResult] = []
+    with measured() as usage:
+        if shared and shared.key == key and shared.opened and isinstance(shared.opened.model, LazyModel):
+            opened, passes = Opened(_copy_of(shared.opened.model), shared.opened.repositories), list(shared.passes)
+            context.comparer.guessed = shared.guessed
+        else:
+            opened = source.open(context.comparer)
+    model, storage = opened.model, Storage()
+    for step in steps[len(passes) :]:
+        assert step.transform is not None
+        plain = passes and not (context.memory or context.files)
+        if shared and shared.key != key and step is steps[-1] and plain and isinstance(model, LazyModel):
+            shared.key, shared.passes, shared.guessed = key, list(passes), context.comparer.guessed
+            shared.opened = Opened(_copy_of(model), opened.repositories)
+        with measured(usage if not passes else None) as usage:
+            model, storage = step.transform.apply(model, context), step.transform.storage
+        passes.append(PassResult(step, usage, model.weight_bytes))
+    if not isinstance(model, LazyModel):
+        raise OliveExtError("The workflow's result is a checkpoint, not an ONNX model. End it with a conversion.")
+    with measured(usage):
+        _describe_for_genai(model, provider)
+        for graph in model.graphs.values():
+            keep_subgraphs_in_floats(graph)
+        skeletons = {f"{name}.onnx": checked_skeleton(g, provider, final=final) for name, g in model.graphs.items()}
+        layout = Layout(skeletons, storage)
+    return Plan(model, layout, passes, opened.repositories, context)

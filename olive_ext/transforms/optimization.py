@@ -1,0 +1,170 @@
+"""StreamingOrtTransformersOptimization: fuses attention, rotary embeddings and norms, and converts to float16."""
+
+from collections import Counter
+from typing import Any, ClassVar, Literal
+
+import onnx_ir as ir
+from pydantic import Field, NonNegativeInt
+
+from olive_ext.checkpoints.checkpoint import Checkpoint
+from olive_ext.errors import OliveExtError, nearest
+from olive_ext.graph import blocks
+from olive_ext.graph.emit import Emitter
+from olive_ext.graph.fuse import fuse
+from olive_ext.graph.fusion_options import check_fusion_options
+from olive_ext.graph.genai import recorded_decoder
+from olive_ext.graph.overflow import scale_stream
+from olive_ext.graph.placement import upload_lengths
+from olive_ext.graph.precision import HalfPolicy, is_float16, to_float16, to_float32
+from olive_ext.runtime.folder import IN_PLACE, INPUTS_EMBEDS
+from olive_ext.transforms.base import Context, LazyModel, Transform
+
+# The switches of `optimization_options` that turn off the fusion of one of the builder's blocks.
+_SWITCHES: dict[str, type] = {
+    "enable_attention": blocks.Attention,
+    "enable_rotary_embeddings": blocks.Rotary,
+    "enable_layer_norm": blocks.Norm,
+    "enable_skip_layer_norm": blocks.Norm,
+    "enable_gelu": blocks.GeluTanh,
+}
+_FUSED_STANDARD = ("LayerNormalization", "Gelu")
+
+
+def _fused_nodes(model: ir.Model) -> Counter[str]:
+    return Counter(node.op_type for node in model.graph.all_nodes() if node.domain or node.op_type in _FUSED_STANDARD)
+
+
+def _take_int32(model: ir.Model) -> None:
+    e = Emitter(model.graph).before(model.graph[0])
+    for value in model.graph.inputs:
+        if value.dtype == ir.DataType.INT64 and not value.is_initializer():
+            uses = list(value.uses())
+            value.type, widened = ir.TensorType(ir.DataType.INT32), e.cast(value, ir.DataType.INT64)
+            for node, index in uses:
+                node.replace_input_with(index, widened)
+
+
+class StreamingOrtTransformersOptimization(Transform):
+    """Fuses a transformer's operators for the target provider, with its weights left on disk."""
+
+    twin_of: ClassVar[str] = "OrtTransformersOptimization"
+
+    model_type: str | None = Field(
+        default=None, description="ONNX Runtime's name for the architecture. By default, inferred."
+    )
+    num_heads: NonNegativeInt = Field(
+        default=0, description="The number of attention heads; 0 takes it from the config."
+    )
+    num_key_value_heads: NonNegativeInt = Field(
+        default=0, description="The number of key and value heads, for `use_gqa`."
+    )
+    hidden_size: NonNegativeInt = Field(default=0, description="The model's width; 0 takes it from the config.")
+    optimization_options: dict[str, Any] | None = Field(default=None, description="ONNX Runtime's FusionOptions.")
+    opt_level: Literal[0, 1, 2, 99] | None = Field(
+        default=None, description="ONNX Runtime's own level, before the fusions."
+    )
+    use_gpu: bool | None = Field(default=None, description="Has no effect: the workflow's provider decides.")
+    only_onnxruntime: bool = Field(default=False, description="Apply `opt_level` alone, without the fusions.")
+    float16: bool = Field(default=False, description="Convert weights and activations to float16.")
+    keep_io_types: bool | list[str] | None = Field(
+        default=None,
+        description="Whether, or which, inputs and outputs stay float32. By default, all but an in-place cache.",
+    )
+    force_fp32_ops: list[str] | None = Field(default=None, description="Operators that stay in float32.")
+    force_fp32_nodes: list[str] | None = Field(default=None, description="Nodes that stay in float32.")
+    force_fp16_inputs: dict[str, list[int]] | None = Field(
+        default=None, description="Inputs made float16, by operator."
+    )
+    guard_overflow: bool = Field(default=True, description="Keep a built decoder's activations within float16's range.")
+    use_gqa: bool | None = Field(
+        default=None,
+        description="Use GroupQueryAttention and an in-place cache. By default, for a single built decoder.",
+    )
+    input_int32: bool = Field(default=False, description="Take int32 instead of int64 inputs.")
+
+    def apply(self, model: Checkpoint | LazyModel, context: Context) -> LazyModel:
+        lazy_model = self.needs_onnx(model)
+        check_fusion_options(self.optimization_options or {})
+        names = {node.name or "" for graph in lazy_model.graphs.values() for node in graph.graph.all_nodes()}
+        for name, graph in lazy_model.graphs.items():
+            before, half = _fused_nodes(graph), is_float16(graph)
+            if recorded_decoder(graph):
+                if half:
+                    to_float32(graph)
+                self._fuse_built(graph, context, half or self.float16, alone=len(lazy_model.graphs) == 1)
+                convert = half or self.float16
+            else:
+                lazy_model.graphs[name] = graph = self._fuse_foreign(graph, lazy_model.attributes, context)
+                convert = self.float16 and not half
+            fused = ", ".join(f"{count} {kind}" for kind, count in sorted((_fused_nodes(graph) - before).items()))
+            context.notes.append(f"Fused{f' in {name}' if len(lazy_model.graphs) > 1 else ''}: {fused or 'nothing'}.")
+            names.update(node.name or "" for node in graph.graph.all_nodes())
+            if convert:
+                if self.guard_overflow and context.provider.scales_stream:
+                    scale_stream(graph.graph)
+                to_float16(graph, self._policy(graph, was_half=half))
+            if context.provider.captures and recorded_decoder(graph):
+                upload_lengths(graph)
+            if self.input_int32:
+                _take_int32(graph)
+        for name in self.force_fp32_nodes or ():
+            if name not in names:
+                raise OliveExtError(f"'force_fp32_nodes' names '{name}', which is no node.{nearest(name, names)}")
+        return lazy_model
+
+    def describe(self, *always: str) -> str:
+        return ", ".join(filter(None, ("float16" * self.float16, super().describe("float16", "keep_io_types"))))
+
+    def _keeps(self, name: str) -> bool:
+        return name in self.keep_io_types if isinstance(self.keep_io_types, list) else bool(self.keep_io_types)
+
+    def _policy(self, model: ir.Model, *, was_half: bool) -> HalfPolicy:
+        def keeps(name: str) -> bool:
+            if name == INPUTS_EMBEDS and recorded_decoder(model):
+                return True
+            if self.keep_io_types is not None:
+                return self._keeps(name)
+            return not was_half and not (IN_PLACE in model.metadata_props and name.startswith(("past", "present")))
+
+        return HalfPolicy(
+            keeps,
+            self.force_fp32_ops or (),
+            self.force_fp32_nodes or (),
+            self.force_fp16_inputs or {},
+            self.guard_overflow,
+        )
+
+    def _fuse_built(self, model: ir.Model, context: Context, half: bool, *, alone: bool) -> None:
+        if self.only_onnxruntime:
+            return
+        switches = self.optimization_options or {}
+        skip = {kind for switch, kind in _SWITCHES.items() if not switches.get(switch, True)}
+        # A cache that is cast on its way in or out cannot be updated in place.
+        cast_cache = half and (
+            any(self._keeps(value.name or "") for value in model.graph.inputs if "past" in (value.name or ""))
+            or "GroupQueryAttention" in (self.force_fp32_ops or ())
+        )
+        in_place = alone and not cast_cache and self.use_gqa is not False
+        changed = fuse(model, context.provider, half=half, in_place=in_place, skip=skip)
+        if self.use_gqa and IN_PLACE not in model.metadata_props:
+            raise OliveExtError(
+                "'use_gqa' needs one unmerged decoder with its attention intact, and a cache in the model's own float "
+                "type. Leave 'use_gqa' out, or drop 'decoder_pair' and set 'keep_io_types' to false."
+            )
+        for kind, count in changed.items():
+            context.notes.append(f"{count} {kind} blocks were changed by an earlier pass, and are left unfused.")
+
+    def _fuse_foreign(self, model: ir.Model, attributes: dict[str, Any], context: Context) -> ir.Model:
+        from olive_ext.graph.ort_optimizer import OptimizerOptions, run_ort_optimizer
+
+        settings = OptimizerOptions(
+            self.model_type,
+            self.num_heads,
+            self.num_key_value_heads,
+            self.hidden_size,
+            self.optimization_options or {},
+            self.opt_level,
+            self.only_onnxruntime,
+            bool(self.use_gqa),
+        )
+        return run_ort_optimizer(model, settings.completed_from(attributes), context.provider)

@@ -1,0 +1,93 @@
+"""StreamingSplitModel: a decoder becomes stages that each fit one device."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from pydantic import Field, PositiveInt
+
+from olive_ext.checkpoints.checkpoint import Checkpoint
+from olive_ext.common.documents import Size, dump_json
+from olive_ext.common.units import format_size
+from olive_ext.errors import OliveExtError
+from olive_ext.formats.companions import Companion
+from olive_ext.formats.memory import PREFILL_CHUNK, USUAL_CONTEXT, Needs
+from olive_ext.graph.genai import recorded_decoder
+from olive_ext.graph.precision import is_float16
+from olive_ext.layerwise.stages import Layers
+from olive_ext.providers import DIRECTML
+from olive_ext.runtime.folder import NO_STAGES_ON_DIRECTML, STAGES, STAGES_FORMAT
+from olive_ext.transforms.base import SINGLE, Context, LazyModel, Transform
+
+
+class Splitter:
+    def __init__(self, lazy_model: LazyModel, context: int | None, batch: int) -> None:
+        if SINGLE not in lazy_model.graphs:
+            raise OliveExtError("Only a single decoder can be split. Build it without 'decoder_pair'.")
+        model = lazy_model.graphs[SINGLE]
+        self.layers, self._config, self._batch = Layers(model), lazy_model.attributes, batch
+        self.section = recorded_decoder(model) or {}
+        self.context = context or min(self.section["context_length"], USUAL_CONTEXT)
+        self._item = 2 if is_float16(model) else 4
+
+    def need(self, start: int, stop: int) -> int:
+        load = self.layers.load(start, stop)
+        return Needs.of(self._config, load.weights, self._batch * load.cache, self._item).total(
+            self.context, PREFILL_CHUNK
+        )
+
+    def ranges(self, budgets: Sequence[int]) -> list[tuple[int, int]]:
+        """Each stage takes the layers that fit, and leaves at least one for each stage after it."""
+        count, found, start = self.layers.count, [], 0
+        if len(budgets) > count:
+            raise OliveExtError(f"A model of {count} layers cannot be cut into {len(budgets)} stages.")
+        for index, budget in enumerate(budgets):
+            most = count - (len(budgets) - index - 1)
+            stop = most if most == count else start + 1
+            if (need := self.need(start, stop)) > budget:
+                raise OliveExtError(
+                    f"Stage {index} needs {format_size(need)} for layers {start} to {stop - 1} and {self.context} "
+                    f"tokens of cache, and its budget is {format_size(budget)}. "
+                    "Raise a budget, add a device, or set a shorter 'context'."
+                )
+            while stop < most and self.need(start, stop + 1) <= budget:
+                stop += 1
+            found.append((start, stop))
+            start = stop
+        return found
+
+
+class StreamingSplitModel(Transform):
+    """Cuts a decoder between layers, by the memory of each device that is to run it."""
+
+    twin_of: ClassVar[str] = "SplitModel"
+    cannot_honour: ClassVar[dict[str, str]] = {"split_assignments": "'budgets' decide where the cuts go"}
+
+    budgets: list[Size] = Field(
+        default=[], min_length=2, validate_default=True, description="Each stage's memory, such as 22GiB, in order."
+    )
+    context: PositiveInt | None = Field(
+        default=None, description="The tokens of cache to count; 4096 at most if unset."
+    )
+    batch: PositiveInt = Field(default=1, description="The sequences of that length to count.")
+
+    def describe(self, *always: str) -> str:
+        return f"{len(self.budgets)} stages"
+
+    def apply(self, model: Checkpoint | LazyModel, context: Context) -> LazyModel:
+        lazy_model = self.needs_onnx(model)
+        if context.provider is DIRECTML:
+            raise OliveExtError(NO_STAGES_ON_DIRECTML)
+        splitter, stages = Splitter(lazy_model, self.context, self.batch), []
+        graphs = {}
+        for index, (start, stop) in enumerate(splitter.ranges(self.budgets)):
+            graphs[f"stage_{index}"] = splitter.layers.stage(start, stop)
+            weights = splitter.layers.load(start, stop).weights
+            stages.append({"filename": f"stage_{index}.onnx", "layers": stop - start, "weight_bytes": weights})
+            context.notes.append(
+                f"Stage {index}: layers {start} to {stop - 1}, {format_size(splitter.need(start, stop))} "
+                f"with {splitter.context} tokens of cache."
+            )
+        listing = {"format": STAGES_FORMAT, "model": splitter.section, "stages": stages}
+        return LazyModel(
+            graphs, lazy_model.companions | {STAGES: Companion.of_bytes(dump_json(listing))}, lazy_model.attributes
+        )
