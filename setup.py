@@ -9,9 +9,8 @@ from setuptools.command.editable_wheel import editable_wheel
 
 def write_hook(folder):
     # Python runs .pth files in name order, so this follows the `__editable__` one that makes the package importable.
-    Path(folder, "olive_ext.pth").write_text(
-        "import olive_ext.olive_integration.hook; olive_ext.olive_integration.hook.install()\n"
-    )
+    line = "import olive_ext.olive_integration.hook as hook; hook.start('olive_ext.cli.olive_run')"
+    Path(folder, "olive_ext.pth").write_text(f"{line}\n")
 
 
 class BuildWithHook(build_py):

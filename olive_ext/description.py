@@ -17,11 +17,45 @@ class Rope:
     dynamic_factor: float | None = None
 
 
+Shapes = dict[str, tuple[int, ...]]
+
+
 @dataclass(frozen=True)
-class Layer:
+class SelfAttention:
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
     rope: Rope | None
     window: int | None
     """How many positions a token attends to, itself included."""
+    cap: float | None = None
+    head_norms: bool = False
+    """Whether queries and keys are normalized, head by head."""
+
+    def weight_shapes(self, hidden: int) -> Shapes:
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        matrices = {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, queries)}
+        norms: Shapes = {f"self_attn.{name}_norm.weight": (self.head_size,) for name in "qk" if self.head_norms}
+        return {**{f"self_attn.{name}_proj.weight": shape for name, shape in matrices.items()}, **norms}
+
+
+@dataclass(frozen=True)
+class GatedMlp:
+    intermediate: int
+    activation: Activation
+
+    def weight_shapes(self, hidden: int) -> Shapes:
+        wide = self.intermediate, hidden
+        return {"mlp.gate_proj.weight": wide, "mlp.up_proj.weight": wide, "mlp.down_proj.weight": wide[::-1]}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Another kind of mixer or MLP is a class of its own, with a method of the graph builder."""
+
+    mixer: SelfAttention
+    mlp: GatedMlp
 
 
 @dataclass(frozen=True)
@@ -29,16 +63,9 @@ class Decoder:
     genai_type: str
     vocab: int
     hidden: int
-    intermediate: int
-    heads: int
-    kv_heads: int
-    head_size: int
     context: int
     layers: tuple[Layer, ...]
     epsilon: float
-    activation: Activation
-    attention_scale: float
-    attention_cap: float | None = None
     logit_cap: float | None = None
     embedding_scale: float = 1.0
     scales_given_embeddings: bool = False
@@ -47,40 +74,21 @@ class Decoder:
     logit_scale: float = 1.0
     norm_offset: float = 0.0
     """Added to every norm's weights."""
-    head_norms: bool = False
-    """Whether queries and keys are normalized, head by head."""
     output_norms: bool = False
-    """Whether attention's and the MLP's outputs are normalized too."""
+    """Whether the mixer's and the MLP's outputs are normalized too."""
     biased: frozenset[str] = frozenset()
     """The projections that have a bias."""
 
-    def projections(self) -> dict[str, tuple[int, int]]:
-        """Each projection of a layer, with its numbers of outputs and inputs."""
-        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        return {
-            "self_attn.q_proj": (queries, self.hidden),
-            "self_attn.k_proj": (keys, self.hidden),
-            "self_attn.v_proj": (keys, self.hidden),
-            "self_attn.o_proj": (self.hidden, queries),
-            "mlp.gate_proj": (self.intermediate, self.hidden),
-            "mlp.up_proj": (self.intermediate, self.hidden),
-            "mlp.down_proj": (self.hidden, self.intermediate),
-        }
-
-    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
+    def weight_shapes(self) -> Shapes:
         """Every tensor that the graph needs, under the names that transformers gives to Llama's."""
-        layer: dict[str, tuple[int, ...]] = {}
-        for name, shape in self.projections().items():
-            layer[f"{name}.weight"] = shape
-            if name in self.biased:
-                layer[f"{name}.bias"] = shape[:1]
         norms = ["input", "post_attention", *(["pre_feedforward", "post_feedforward"] if self.output_norms else [])]
-        layer |= {f"{name}_layernorm.weight": (self.hidden,) for name in norms}
-        if self.head_norms:
-            layer |= {f"self_attn.{name}_norm.weight": (self.head_size,) for name in "qk"}
-        shapes = {f"model.layers.{i}.{name}": shape for i in range(len(self.layers)) for name, shape in layer.items()}
-        table = (self.vocab, self.hidden)
-        return {EMBEDDING: table, **shapes, "model.norm.weight": (self.hidden,), HEAD: table}
+        shapes: Shapes = {EMBEDDING: (self.vocab, self.hidden)}
+        for index, layer in enumerate(self.layers):
+            own = layer.mixer.weight_shapes(self.hidden) | layer.mlp.weight_shapes(self.hidden)
+            own |= {f"{name}.bias": own[f"{name}.weight"][:1] for name in sorted(self.biased)}
+            own |= {f"{name}_layernorm.weight": (self.hidden,) for name in norms}
+            shapes |= {f"model.layers.{index}.{name}": shape for name, shape in own.items()}
+        return shapes | {"model.norm.weight": (self.hidden,), HEAD: (self.vocab, self.hidden)}
 
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"

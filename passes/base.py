@@ -8,8 +8,8 @@ from olive.passes import Pass
 from olive.passes.pass_config import PassConfigParam
 from olive.search.search_parameter import Categorical
 
-from olive_ext.formats.output_folder import ModelFolder
-from olive_ext.providers import CPU, provider_named
+from olive_ext.formats.output_folder import OutputFolder
+from olive_ext.providers.table import CPU, provider_named
 from olive_ext.transforms.base import Transform
 from olive_ext.transforms.registry import Step, check_option_names, make_transform
 from olive_ext.transforms.source import Source
@@ -51,7 +51,7 @@ class StreamingPass(Pass):
         builder, source = Builder(provider, None, transform.max_memory), Source.of(model.to_json())
         path = Path(output_model_path)
         path = path.with_suffix("") if path.suffix == ".onnx" else path
-        with ModelFolder(path).held():
+        with OutputFolder(path).held():
             plan = builder.plan(source, [Step(type(self).__name__, type(self).__name__, {}, transform)], final=True)
             built = builder.build(source, plan, path, final=True)
         return ModelConfig.from_json(built.result.to_json()).create_model()

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt
@@ -9,7 +10,7 @@ from pydantic import PositiveFloat, PositiveInt
 from olive_ext.checkpoints.config import Config
 from olive_ext.checkpoints.families import ATTENTION, FAMILIES, MLP, Family
 from olive_ext.checkpoints.rope import read_rope
-from olive_ext.description import Activation, Decoder, Layer, Rope
+from olive_ext.description import Activation, Decoder, GatedMlp, Layer, Rope, SelfAttention
 from olive_ext.errors import OliveExtError, some
 from olive_ext.quant.prequantized import group_coded
 from olive_ext.weights.layout import row_range
@@ -29,7 +30,10 @@ _ACTIVATIONS: dict[str, Activation] = {
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
-def _layers(config: Config, family: Family, head_size: int, ignored: Collection[str]) -> tuple[tuple[Layer, ...], int]:
+def _attentions(
+    config: Config, family: Family, plain: SelfAttention, ignored: Collection[str]
+) -> tuple[list[SelfAttention], int]:
+    """Each layer's, which is `plain` with its RoPE and its window, and the context."""
     count = config.need("num_hidden_layers", PositiveInt)
     if count > MAX_LAYERS:
         raise config.wrong(f"has {count} layers; the limit is {MAX_LAYERS}")
@@ -50,7 +54,7 @@ def _layers(config: Config, family: Family, head_size: int, ignored: Collection[
     def rope_for(kind: str) -> tuple[Rope, int]:
         local = two_bases and kind == "sliding_attention"
         own = parameters.get(kind, {} if local else parameters)
-        return read_rope(config, own, local_theta if local else theta, head_size, family.aliases, ignored)
+        return read_rope(config, own, local_theta if local else theta, plain.head_size, family.aliases, ignored)
 
     if kinds is None:
         sliding = [bool(window and family.slides and family.slides(config, i)) for i in range(count)]
@@ -59,10 +63,14 @@ def _layers(config: Config, family: Family, head_size: int, ignored: Collection[
     if context > MAX_CONTEXT:
         raise config.wrong(f"has a context of {context} tokens; the limit is {MAX_CONTEXT}")
     window = window if window and 0 < window < context else None
-    return tuple(
-        Layer(rope_for(kind)[0] if family.rotates(config, i) else None, window if kind == "sliding_attention" else None)
+    return [
+        replace(
+            plain,
+            rope=rope_for(kind)[0] if family.rotates(config, i) else None,
+            window=window if kind == "sliding_attention" else None,
+        )
         for i, kind in enumerate(kinds)
-    ), context
+    ], context
 
 
 def describe(values: Mapping[str, Any], name: str, ignored: Collection[str] = ()) -> Decoder:
@@ -78,26 +86,22 @@ def describe(values: Mapping[str, Any], name: str, ignored: Collection[str] = ()
     activation = family.aliases.get(activation, activation)
     if activation not in _ACTIVATIONS:
         raise config.wrong(f"has '{activation}' for '{family.activation_key}'; use one of {', '.join(_ACTIVATIONS)}")
-    layers, context = _layers(config, family, head_size, ignored)
+    plain = SelfAttention(heads, kv_heads, head_size, head_size**-0.5, rope=None, window=None)
+    mixers, context = _attentions(config, family, replace(plain, **family.attention(config)), ignored)
+    mlp = GatedMlp(config.need("intermediate_size", PositiveInt), _ACTIVATIONS[activation])
     biased = set(family.always_biased)
     for key, projections in (("attention_bias", ATTENTION), ("mlp_bias", MLP)):
         if config.get(key, bool) and not family.always_biased:
             biased.update(projections)
-    traits: dict[str, Any] = {"attention_scale": head_size**-0.5, **family.traits(config)}
     decoder = Decoder(
         genai_type=family.genai_type,
         vocab=config.need("vocab_size", PositiveInt),
         hidden=hidden,
-        intermediate=config.need("intermediate_size", PositiveInt),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
         context=context,
-        layers=layers,
+        layers=tuple(Layer(mixer, mlp) for mixer in mixers),
         epsilon=config.need("rms_norm_eps", PositiveFloat),
-        activation=_ACTIVATIONS[activation],
         biased=frozenset(biased),
-        **traits,
+        **family.traits(config),
     )
     config.refuse_unread({*ignored, *family.inert, "tie_word_embeddings"})
     return decoder
@@ -126,17 +130,17 @@ def refuse_mismatch(missing: list[str], extra: list[str], where: str) -> None:
 def bind(decoder: Decoder, model_type: str, tensors: Mapping[str, Recipe], where: str) -> dict[str, Recipe]:
     """Exactly the tensors of `decoder.weight_shapes()`. One that is missing, misshapen or left over is refused."""
     found = {name: recipe for name, recipe in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
-    sizes = decoder.projections()
+    shapes = decoder.weight_shapes()
     for fused, parts in FAMILIES[model_type].fused.items():
         for prefix in (f"model.layers.{index}" for index in range(len(decoder.layers))):
             name = f"{prefix}.{fused}.weight"
             if name not in found:
                 refuse_mismatch([name], [], where)
             whole, start = found.pop(name), 0
-            check_tensor(name, whole, (sum(sizes[part][0] for part in parts), decoder.hidden))
-            for part in parts:
-                found[f"{prefix}.{part}.weight"] = row_range(whole, start, start := start + sizes[part][0])
-    shapes = decoder.weight_shapes()
+            heights = {part: shapes[part][0] for part in (f"{prefix}.{part}.weight" for part in parts)}
+            check_tensor(name, whole, (sum(heights.values()), decoder.hidden))
+            for part, height in heights.items():
+                found[part] = row_range(whole, start, start := start + height)
     for name in found:
         # AutoGPTQ gives every module a bias, of zeros where the model has none. Adding it is right either way.
         weight = found.get(name.removesuffix("bias") + "weight") if name.endswith("_proj.bias") else None

@@ -20,6 +20,8 @@ class Family:
     """What transformers assumes for a key that config.json leaves out."""
     traits: Callable[[Config], Mapping[str, Any]] = lambda _: {}
     """Fields of the `Decoder` that differ from Llama's."""
+    attention: Callable[[Config], Mapping[str, Any]] = lambda _: {}
+    """Likewise for its `SelfAttention`."""
     slides: Callable[[Config, int], bool] | None = None
     """Whether a layer has the sliding window, where `layer_types` does not say."""
     rotates: Callable[[Config, int], bool] = lambda _config, _layer: True
@@ -48,12 +50,12 @@ def _gemma(config: Config) -> dict[str, Any]:
 
 
 def _gemma2(config: Config) -> dict[str, Any]:
-    return _gemma(config) | {
-        "output_norms": True,
-        "attention_scale": config.need("query_pre_attn_scalar", PositiveFloat) ** -0.5,
-        "attention_cap": config.get("attn_logit_softcapping", PositiveFloat),
-        "logit_cap": config.get("final_logit_softcapping", PositiveFloat),
-    }
+    return _gemma(config) | {"output_norms": True, "logit_cap": config.get("final_logit_softcapping", PositiveFloat)}
+
+
+def _gemma2_attention(config: Config) -> dict[str, Any]:
+    scale = config.need("query_pre_attn_scalar", PositiveFloat) ** -0.5
+    return {"scale": scale, "cap": config.get("attn_logit_softcapping", PositiveFloat)}
 
 
 def _granite(config: Config) -> dict[str, Any]:
@@ -61,7 +63,6 @@ def _granite(config: Config) -> dict[str, Any]:
         "embedding_scale": config.get("embedding_multiplier", float, 1.0),
         "scales_given_embeddings": True,
         "residual_scale": config.get("residual_multiplier", float, 1.0),
-        "attention_scale": config.get("attention_multiplier", PositiveFloat, 1.0),
         "logit_scale": 1 / config.get("logits_scaling", PositiveFloat, 1.0),
     }
 
@@ -91,7 +92,7 @@ FAMILIES = {
     "qwen3": Family(
         "qwen3",
         _QWEN | {"head_dim": 128},
-        lambda _: {"head_norms": True},
+        attention=lambda _: {"head_norms": True},
         slides=_qwen_slides,
         inert=("max_window_layers",),
     ),
@@ -115,6 +116,7 @@ FAMILIES = {
         "gemma2",
         _GEMMA2 | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
         _gemma2,
+        _gemma2_attention,
         slides=lambda _config, layer: layer % 2 == 0,
         activation_key="hidden_activation",
         inert=("hidden_act", "sliding_window_size"),
@@ -124,12 +126,15 @@ FAMILIES = {
         _GEMMA2
         | {"vocab_size": 262208, "max_position_embeddings": 131072, "sliding_window_pattern": 6}
         | {"rope_theta": 1e6, "rope_local_base_freq": 1e4},
-        lambda config: _gemma2(config) | {"head_norms": True},
+        _gemma2,
+        lambda config: _gemma2_attention(config) | {"head_norms": True},
         slides=lambda config, layer: bool((layer + 1) % config.need("sliding_window_pattern", PositiveInt)),
         activation_key="hidden_activation",
         inert=("hidden_act", "sliding_window_pattern"),
     ),
-    "granite": Family("granite", _LLAMA, _granite),
+    "granite": Family(
+        "granite", _LLAMA, _granite, lambda config: {"scale": config.get("attention_multiplier", PositiveFloat, 1.0)}
+    ),
     "smollm3": Family(
         "smollm3",
         _defaults(128256, 2048, 11008, 36, 16, 32768, num_key_value_heads=4, rope_theta=2e6, tie_word_embeddings=True)

@@ -17,7 +17,7 @@ from olive_ext.common.console import say
 from olive_ext.common.files import files_under, stamp
 from olive_ext.common.units import KIB
 from olive_ext.errors import OliveExtError
-from olive_ext.formats.manifest import relative_name
+from olive_ext.formats.paths import relative_name
 from olive_ext.weights.blob import Blob
 
 _TIMEOUT_SECONDS = 10

@@ -97,7 +97,7 @@ def _tokenizer(source: Repository, config: dict[str, Any]) -> dict[str, Companio
     # GenAI 0.13.1 needs a class, and does not know transformers 5's name for the generic one.
     if settings.get("tokenizer_class") in (None, "TokenizersBackend"):
         settings["tokenizer_class"] = _GENERIC_CLASS
-    return files | {"tokenizer_config.json": Companion.of_bytes(dump_json(settings))}
+    return files | {"tokenizer_config.json": Companion.of_config(settings)}
 
 
 def _check_whole(blob: Blob) -> None:
@@ -114,10 +114,10 @@ def companions_of(checkpoint: Checkpoint) -> dict[str, Companion]:
     repository = checkpoint.repository
     files = _tokenizer(checkpoint.adapter, checkpoint.config) if checkpoint.adapter else {}
     files = files or _tokenizer(repository, checkpoint.config)
-    files["config.json"] = Companion.of_bytes(dump_json(checkpoint.config))
+    files["config.json"] = Companion.of_config(checkpoint.config)
     for name in ("generation_config.json", "preprocessor_config.json"):
         if name in repository.names:
-            files[name] = Companion.of_bytes(dump_json(repository.json(name)))
+            files[name] = Companion.of_config(repository.json(name))
     return files
 
 

@@ -7,10 +7,12 @@ import time
 from typing import Any, NoReturn
 
 from olive_ext.cli.failures import exit_code_of
+from olive_ext.common.process import own_process
 from olive_ext.olive_integration.start import open_workflow, run_workflow
 
 
 def run_and_exit(name: str, overrides: dict[str, Any], *, debug: bool) -> NoReturn:
+    own_process()
     stops = (signal.SIGINT, signal.SIGTERM, getattr(signal, "SIGBREAK", signal.SIGTERM))
 
     def interrupt(*_: object) -> NoReturn:

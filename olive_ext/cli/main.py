@@ -4,8 +4,23 @@ import sys
 
 import typer
 
-from olive_ext.cli.commands import answering, building, choosing
+from olive_ext.cli.commands import (
+    cache,
+    chat,
+    doctor,
+    evaluate,
+    generate,
+    inspect,
+    nightly,
+    package,
+    preflight,
+    report,
+    run,
+    select,
+    serve,
+)
 from olive_ext.cli.failures import exit_code_of
+from olive_ext.common.process import own_process, reserve_stdout
 
 app = typer.Typer(
     help="Turn language models into fast ONNX models.\n\nExample: olive-ext run llama_v2_dml -m MODEL",
@@ -14,9 +29,18 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for group in (building, answering, choosing):
-    app.add_typer(group.app)
+cache_app = typer.Typer(help="See and prune the cache.\n\nExample: olive-ext cache list", no_args_is_help=True)
+cache_app.command("list")(cache.list_cache)
+cache_app.command()(cache.prune)
+app.add_typer(cache_app, name="cache")
+for command in (
+    *(run.run, preflight.preflight, doctor.doctor, inspect.inspect, evaluate.evaluate),
+    *(generate.generate, chat.chat, serve.serve, package.package, select.select, report.report, nightly.nightly),
+):
+    app.command()(command)
 
 
 def main() -> None:
+    own_process()
+    reserve_stdout()
     sys.exit(exit_code_of(app))

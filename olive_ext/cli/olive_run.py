@@ -6,6 +6,7 @@ from typing import Any
 
 from olive_ext.cli.build_process import run_and_exit
 from olive_ext.cli.failures import FAILED, complain, exit_code_of
+from olive_ext.common.process import own_process
 from olive_ext.errors import OliveExtError
 from olive_ext.workflow.file import find_workflow, read_workflow, uses_streaming
 
@@ -40,6 +41,7 @@ def main() -> Any:
         return FAILED
     if not ours:
         return _stock()
+    own_process()
     if others:  # Olive parses its rarer flags itself, and then calls the engine that the hook has put in place
         return exit_code_of(_stock, debug=parsed.log_level == 0)
     run_and_exit(name, overrides, debug=parsed.log_level == 0)

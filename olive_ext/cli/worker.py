@@ -13,7 +13,7 @@ from olive_ext.common.isolation import describe_exit, end_with, python, was_kill
 
 def supervise(name: str, overrides: dict[str, Any], *, debug: bool) -> int:
     job = json.dumps([os.getpid(), name, overrides, debug])
-    worker = subprocess.Popen(python(__name__, job))
+    worker = subprocess.Popen(python(__name__, job), stdout=sys.stdout)
     if sys.platform == "win32":  # where the console sends Ctrl-C to the worker too
         signal.signal(signal.SIGINT, signal.SIG_IGN)
     else:

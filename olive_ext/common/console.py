@@ -1,12 +1,9 @@
 """Messages and progress for whoever runs a build, at a terminal or in a log file."""
 
-import io
-import logging
 import sys
 import time
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager
 
 from olive_ext.common.units import format_size
 
@@ -22,18 +19,6 @@ def say(message: str) -> None:
 def remark(message: str) -> None:
     """For what is not the command's result."""
     print(message, file=sys.stderr, flush=True)
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """Hides the running commentary of a library whose failures still arrive as exceptions."""
-    before = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(before)
 
 
 @contextmanager

@@ -47,6 +47,11 @@ def parse_json(data: bytes, name: str, **options: Any) -> dict[str, Any]:
     return document
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    return parse_json(path.read_bytes(), str(path)) if path.is_file() else {}
+
+
 def read_settings(path: Path, is_lenient: Callable[[dict[str, Any]], bool] = lambda _: False) -> dict[str, Any]:
     """A file that a user wrote. A repeated key and a path with an escape in it are refused."""
     if path.stat().st_size > MAX_SETTINGS_BYTES:

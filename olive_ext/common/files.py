@@ -1,4 +1,4 @@
-"""Telling whether a file has changed without reading it."""
+"""Files: telling whether one has changed, writing one whole, and locking a folder."""
 
 import ctypes
 import os
@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from filelock import FileLock, Timeout
 
 from olive_ext.common.console import say
 from olive_ext.common.units import MIB
@@ -71,12 +70,25 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(file.fileno())
 
 
+def write_atomically(path: Path, content: bytes, *, scratch: Path | None = None) -> None:
+    """A reader sees the old content or the new, also after a crash. `scratch` is a folder for the temporary file."""
+    temporary = (scratch or path.parent) / f".{path.name}.partial"
+    try:
+        temporary.write_bytes(content)
+        flush_to_disk(temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
 LOCK = ".olive-ext.lock"
 
 
 @contextmanager
 def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
     """Holds the folder `path` against other runs. It is made if need be, and removed again if it stays empty."""
+    from filelock import FileLock, Timeout  # which a package's runtime does without
+
     made = [folder for folder in (path, *path.parents) if not folder.exists()]
     if any(folder.is_file() for folder in (path, *path.parents)):
         raise OliveExtError(f"{path} cannot be a folder: a file is in the way. Choose another one.")

@@ -15,6 +15,7 @@ from typing import IO, Any
 
 import psutil
 
+from olive_ext.common.process import own_process
 from olive_ext.errors import OliveExtError, explain
 
 _KILLED = (-9, 0xC0000017, 0xC000012D)
@@ -95,6 +96,7 @@ def call_alone(target: str, *arguments: Any, timeout: float, log: IO[bytes] | No
 
 def _serve(call: Path, result: Path) -> None:
     parent_id, target, arguments = json.loads(call.read_text())
+    own_process()
     end_with(parent_id)
     module, _, function = target.partition(":")
     try:

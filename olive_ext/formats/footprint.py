@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from olive_ext.common.documents import dump_json
+from olive_ext.common.files import write_atomically
 
 FORMAT = 2
 EXTRA = "olive_ext"
@@ -38,13 +39,7 @@ def _stored(node: Node, folder: Path) -> Node:
 
 
 def write_nodes(path: Path, nodes: Iterable[Node]) -> None:
-    """A reader never sees half of the file."""
-    draft = path.with_suffix(".draft")
-    try:
-        draft.write_bytes(dump_json({node["model_id"]: node for node in nodes}))
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_atomically(path, dump_json({node["model_id"]: node for node in nodes}))
 
 
 def unique_stamp() -> str:

@@ -1,38 +1,37 @@
-"""The memory that running a decoder takes."""
+"""The one estimate of the memory that running a model takes."""
 
-from collections.abc import Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from olive_ext.common.units import MIB
+from olive_ext.common.units import KIB, MIB
+from olive_ext.providers.table import Provider
 
 PREFILL_CHUNK = 128
-"""A prompt is read in pieces that end at multiples of this, so cached pieces equal freshly computed ones."""
+"""A prompt is prefilled in chunks that end at multiples of this, so cached chunks equal freshly computed ones."""
 USUAL_CONTEXT = 4096
 """Where none is given. GenAI allocates a whole context's cache up front, so it stays below long ones."""
 _RUNTIME = 150 * MIB
+# Measured on DirectML: benchmarks/directml.py holds the estimate against its allocations.
+_COMPILED_SLACK, _SMALLEST_BUFFER = 8 * MIB, 64 * KIB
+_SCORE_COPIES, _CACHE_COPIES = 3.6, 4
 
 
-def prompt_step(kind: str | None, context: int) -> int:
-    """The most tokens in one step. DirectML takes a prompt whole."""
-    return context if kind == "dml" else PREFILL_CHUNK
+class MemoryEstimate(NamedTuple):
+    weights: int
+    kv_cache: int
+    working: int
+    """For the largest step of a prompt as long as the context."""
 
-
-def setting(config: Mapping[str, Any], *spellings: str, default: int) -> int:
-    return next((config[key] for key in spellings if isinstance(config.get(key), int) and config[key] > 0), default)
-
-
-def width_of(config: Mapping[str, Any]) -> int:
-    return setting(config, "hidden_size", "n_embd", "d_model", default=1024)
-
-
-def heads_of(config: Mapping[str, Any]) -> int:
-    return setting(config, "num_attention_heads", "n_head", default=max(width_of(config) // 64, 1))
+    @property
+    def total(self) -> int:
+        return self.weights + self.kv_cache + self.working
 
 
 @dataclass(frozen=True)
-class Needs:
-    """In bytes."""
+class MemoryProfile:
+    """Sizes in bytes. Footprints of 0.2 have only the first four."""
 
     weights: int
     cache: int
@@ -41,26 +40,46 @@ class Needs:
     """For each token of a step."""
     scores: int
     """For each token of a step and each token that it attends to."""
+    item: int = 2
+    """The size of one activation."""
+    cache_tensors: int = 1
+    expanded: int = 0
+    """A layer's quantized weights in floats, as a GPU holds them for a step of several tokens."""
+    in_place: bool = True
+    fused_head_size: int = 0
+    """0 unless every attention is a GroupQueryAttention."""
 
     @classmethod
-    def of(cls, config: Mapping[str, Any], weights: int, cache: int, item: int, *, flash: bool = False) -> "Needs":
-        """`item` is the size of an activation. With `flash`, attention never holds its whole matrix of scores."""
-        hidden = width_of(config)
-        inner = setting(config, "intermediate_size", default=4 * hidden)
-        activations = item * (3 * inner + 4 * hidden) + 4 * 4 * hidden
-        return cls(weights, cache, activations, 0 if flash else item * heads_of(config))
+    def together(cls, stages: Sequence["MemoryProfile"]) -> "MemoryProfile":
+        sums: dict[str, Any] = {
+            name: sum(getattr(stage, name) for stage in stages) for name in ("weights", "cache", "cache_tensors")
+        }
+        return replace(max(stages, key=lambda stage: stage.activations), **sums)
 
-    @classmethod
-    def together(cls, stages: Sequence["Needs"]) -> "Needs":
-        return replace(stages[0], weights=sum(s.weights for s in stages), cache=sum(s.cache for s in stages))
+    def _temporary(self, step: int, context: int) -> int:
+        """DirectML's buffer for a step. It holds a layer's scores several times over, in float32."""
+        scores = _SCORE_COPIES * 4 * self.scores / self.item
+        return self.expanded + int(step * (self.activations + scores * context))
 
-    def on(self, kind: str | None) -> "Needs":
-        """The CPU provider lays quantized weights out anew, with a sum for each block."""
-        return self if kind in ("cuda", "dml") else replace(self, weights=self.weights * 5 // 4)
+    def longest_step(self, provider: Provider, context: int) -> int:
+        """The most tokens that the runtime gives the model at once."""
+        if self.in_place and provider.chunked_prefill:
+            return min(PREFILL_CHUNK, context)
+        if self.in_place and provider.max_buffer:
+            steps = range(1, context + 1)
+            return max(bisect_right(steps, provider.max_buffer, key=lambda step: self._temporary(step, context)), 1)
+        return context
 
-    def working(self, step: int, context: int) -> int:
-        """For a step of that many tokens."""
-        return _RUNTIME + step * (self.activations + self.scores * context)
-
-    def total(self, context: int, step: int) -> int:
-        return self.weights + self.cache * context + self.working(min(step, context), context)
+    def estimate(self, provider: Provider, context: int, batch: int = 1) -> MemoryEstimate:
+        step, cache = self.longest_step(provider, context), batch * context * self.cache
+        tokens = step if self.in_place else batch * step  # a server prefills one request at a time
+        if provider.compiles_steps:
+            each = max(cache // self.cache_tensors, _SMALLEST_BUFFER)
+            copies = 0 if self.fused_head_size in provider.fused_head_sizes else 2 * _CACHE_COPIES * each
+            cache = self.cache_tensors << (each - 1).bit_length() if cache and self.in_place else cache
+            working = _COMPILED_SLACK + self._temporary(tokens, context) + copies
+        else:
+            scores = 0 if provider.flash_attention and self.fused_head_size else self.scores
+            working = _RUNTIME + tokens * (self.activations + scores * context)
+        working += int(self.weights * (provider.prepacking - 1)) + (0 if self.in_place else cache)
+        return MemoryEstimate(self.weights, cache, working)

@@ -7,51 +7,30 @@ changes too, the old graph is taken away first, so that the folder never holds a
 
 import filecmp
 import shutil
-import signal
-import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from olive_ext.common.console import say
-from olive_ext.common.documents import dump_json
-from olive_ext.common.files import content_digest, files_under, flush_to_disk, locked
+from olive_ext.common.documents import dump_json, read_json
+from olive_ext.common.files import content_digest, files_under, flush_to_disk, locked, write_atomically
 from olive_ext.errors import OliveExtError, some
 from olive_ext.formats.companions import Companion
-from olive_ext.formats.manifest import FORMAT, MANIFEST, read_manifest, relative_name
+from olive_ext.formats.manifest import INCOMING, MANIFEST, OUTGOING, STAGING, Manifest
+from olive_ext.formats.paths import relative_name
 
-_WORK = ".olive-ext.partial"
-
-
-def _write_whole(path: Path, document: Mapping[str, Any]) -> Path:
-    draft = path.with_suffix(".draft")
-    draft.write_bytes(dump_json(document))
-    flush_to_disk(draft)
-    return draft.replace(path)
+_SET_ASIDE = "replaced"
+_STOCK_DESCRIPTION = "model_config.json"
 
 
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C and termination back until the block is over."""
-    held: list[int] = []
-    on_main = threading.current_thread() is threading.main_thread()
-    kinds = (signal.SIGINT, signal.SIGTERM) if on_main else ()
-    handlers = {kind: signal.signal(kind, lambda number, _: held.append(number)) for kind in kinds}
-    try:
-        yield
-    finally:
-        for kind, handler in handlers.items():
-            signal.signal(kind, handler)
-    if held:
-        signal.raise_signal(held[0])
-
-
-class ModelFolder:
+class OutputFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._work = path / _WORK
-        self._new, self._old = self._work / "new", self._work / "old"
+        self._work = path / STAGING
+        self._new, self._old = self._work / INCOMING, self._work / OUTGOING
         self._journal = self._work / "journal.json"
 
     @contextmanager
@@ -59,8 +38,7 @@ class ModelFolder:
         """Lock the folder, and finish or clear away what a killed run left."""
         with locked(self.path):
             if self._journal.is_file():
-                with _uninterrupted():
-                    self._move_in()
+                self._finish()
             self._clear()
             yield
 
@@ -71,25 +49,56 @@ class ModelFolder:
 
     def files(self) -> list[str]:
         """The files of the model that is there."""
-        return list(read_manifest(self.path / MANIFEST)["files"])
+        return list(Manifest.of(self.path).entries)
 
-    def _replaceable(self, names: Iterable[str]) -> set[str]:
-        """Our own files, and those of an earlier output of stock Olive, which describes itself beside them."""
-        from_stock = (self.path / "model_config.json").is_file() and not (self.path / MANIFEST).exists()
-        return {*self.files(), *(names if from_stock else ())}
+    def _is_stock_output(self) -> bool:
+        """Stock Olive describes its model beside it."""
+        with suppress(OliveExtError):
+            described = {} if (self.path / MANIFEST).exists() else read_json(self.path / _STOCK_DESCRIPTION)
+            is_model = str(described.get("type")).lower() in ("onnxmodel", "compositemodel")
+            return is_model and isinstance(described.get("config"), dict) and "model_path" in described["config"]
+        return False
 
     def refuse_clashes(self, names: Collection[str], inputs: Iterable[Path]) -> None:
         """Refuse to write `names` if that would change an input or a file of the user's."""
-        replaceable = self._replaceable(names)
-        at_risk = {(self.path / name).resolve() for name in (*names, *replaceable)}
+        ours = self.files()
+        at_risk = {(self.path / name).resolve() for name in (*names, *ours)}
         if endangered := [str(path) for path in inputs if path.resolve() in at_risk]:
             raise OliveExtError(
                 f"Writing to {self.path} would replace the input {some(endangered, 2)}. Choose another -o."
             )
-        if others := [name for name in names if name not in replaceable and (self.path / name).exists()]:
+        others = [name for name in names if name not in ours and (self.path / name).exists()]
+        if others and not self._is_stock_output():
             raise OliveExtError(
                 f"{self.path} already has {some(others)}, which no run put there. Move them, or choose another -o."
             )
+
+    def _edits_to_keep(self) -> list[str]:
+        """The user's edits of files that the staged model has as they were built. Any other edit is refused."""
+        manifest, kept = Manifest.of(self.path), []
+        for name in filter(manifest.is_editable, manifest.files):
+            mine, new = self.path / name, self._new / name
+            if not mine.is_file() or not manifest.damage([name]) or (new.is_file() and filecmp.cmp(mine, new, False)):
+                continue
+            if not new.is_file() or content_digest(new) != manifest.files[name]["xxh3_128"]:
+                raise OliveExtError(
+                    f"{mine} was edited, and the new model {'brings another' if new.is_file() else 'has none'}. "
+                    "Move it away and edit the new one, or choose another -o."
+                )
+            kept.append(name)
+        return kept
+
+    def _to_set_aside(self, names: Iterable[str]) -> list[str]:
+        """What would be overwritten though no run of ours wrote it so. Damaged tensor data is not worth keeping."""
+        manifest = Manifest.of(self.path)
+        strangers = [name for name in names if name not in manifest.entries and (self.path / name).is_file()]
+        texts = (name for name in manifest.fixed_files if name.endswith((".json", ".onnx")))
+        changed = [name for name in texts if (self.path / name).is_file() and manifest.damage([name])]
+        return [
+            name
+            for name in (*strangers, *changed)
+            if not ((self._new / name).is_file() and filecmp.cmp(self.path / name, self._new / name, shallow=False))
+        ]
 
     @contextmanager
     def staging(self, companions: Mapping[str, Companion] | None = None) -> Iterator[Path]:
@@ -99,6 +108,8 @@ class ModelFolder:
             for name, companion in (companions or {}).items():
                 (self._new / name).parent.mkdir(parents=True, exist_ok=True)
                 companion.write(self._new / name)
+            if companions:
+                self._edits_to_keep()  # which refuses before the weights are written
             yield self._new
         finally:
             self._clear()
@@ -111,25 +122,42 @@ class ModelFolder:
                 flush_to_disk(self._new / name)
             digest = digests.get(name) or content_digest(self._new / name)
             files[name] = {"size": (self._new / name).stat().st_size, "xxh3_128": digest}
-        _write_whole(self._new / MANIFEST, {"format": FORMAT, **facts, "files": files})
-        with _uninterrupted():
-            _write_whole(self._journal, {"format": FORMAT, "files": files, "earlier": self.files()})
-            self._move_in()
-            self._clear()
+        kept, aside = self._edits_to_keep(), self._to_set_aside(files)
+        for name in kept:
+            (self._new / name).unlink()
+        spare = next(name for n in count(1) if not (self.path / (name := f"{_SET_ASIDE}_{n}")).exists())
+        manifest = Manifest(self.path, files, dict(facts))
+        write_atomically(self._new / MANIFEST, dump_json(manifest.to_json()))
+        moves = {"earlier": self.files(), "aside": {name: f"{spare}/{name}" for name in aside}}
+        write_atomically(self._journal, dump_json(manifest.to_json() | moves))
+        self._finish()
+        if kept:
+            say(f"Your edits of {some(kept)} are kept.")
+        if aside:
+            say(f"No run wrote {some(aside)} as found. Look in {self.path / spare} if you need them.")
+
+    def _finish(self) -> None:
+        """On a thread of its own, which Ctrl-C does not reach."""
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(self._move_in).result()
 
     def _move_in(self) -> None:
         """Every step can be repeated, so the next run finishes what a killed one began."""
-        journal = read_manifest(self._journal)
-        wanted, earlier = journal["files"], [relative_name(name, str(self._journal)) for name in journal["earlier"]]
-        waiting = [name for name in wanted if (self._new / name).is_file()]
+        journal, where = Manifest.read(self._journal), str(self._journal)
+        earlier = [relative_name(name, where) for name in journal.facts["earlier"]]
+        aside = {relative_name(a, where): relative_name(b, where) for a, b in journal.facts.get("aside", {}).items()}
+        waiting = [name for name in journal.entries if (self._new / name).is_file()]
         graphs = [name for name in waiting if name.endswith(".onnx")]
-        fresh = [name for name in waiting if name not in graphs and not (self.path / name).exists()]
+        unseen = [n for n in waiting if n not in graphs and not n.endswith((".json", ".jinja"))]
+        fresh = [name for name in unseen if not (self.path / name).exists()]
         changed = [
             name
             for name in waiting
-            if name not in (*graphs, *fresh) and not filecmp.cmp(self.path / name, self._new / name, shallow=False)
+            if name not in (*graphs, *fresh)
+            and not ((self.path / name).exists() and filecmp.cmp(self.path / name, self._new / name, shallow=False))
         ]
-        obsolete = [name for name in earlier if name not in wanted]
+        obsolete = [name for name in earlier if name not in journal.entries]
+        changed += [name for name in obsolete if name.endswith((".json", ".jinja"))]
         done: list[tuple[Path, Path]] = []
 
         def move(source: Path, target: Path) -> None:
@@ -138,16 +166,19 @@ class ModelFolder:
                 source.replace(target)
                 done.append((source, target))
 
+        def take_away(name: str) -> None:
+            move(self.path / name, self.path / aside[name] if name in aside else self._old / name)
+
         def exchange(*names: str) -> None:
-            for name in (name for name in names if (self._new / name).exists()):
-                move(self.path / name, self._old / name)
+            for name in (name for name in names if (self._new / name).exists() or name in obsolete):
+                take_away(name)
                 move(self._new / name, self.path / name)
 
         try:
             exchange(*fresh, MANIFEST)
-            if changed or len(graphs) > 1:
+            if changed or aside or len(graphs) > 1:
                 for name in (*graphs, *(name for name in obsolete if name.endswith(".onnx"))):
-                    move(self.path / name, self._old / name)
+                    take_away(name)
             exchange(*changed)
             for name in graphs:
                 move(self._new / name, self.path / name)
@@ -161,13 +192,14 @@ class ModelFolder:
                 ) from error
             raise
         self._retire(sorted(obsolete, key=lambda name: not name.endswith(".onnx")))
+        self._clear()
 
     def _retire(self, obsolete: list[str]) -> None:
         for name in obsolete:
             try:
                 (self.path / name).unlink(missing_ok=True)
             except PermissionError:  # Windows, while a server has the old data mapped
-                manifest = read_manifest(self.path / MANIFEST)
-                manifest["files"][name] = {"obsolete": True}
-                _write_whole(self._work / MANIFEST, manifest).replace(self.path / MANIFEST)
+                manifest = Manifest.of(self.path)
+                manifest.entries[name] = {"obsolete": True}
+                write_atomically(self.path / MANIFEST, dump_json(manifest.to_json()), scratch=self._work)
                 say(f"{self.path / name} is still in use; the next build there removes it.")

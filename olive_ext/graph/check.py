@@ -8,12 +8,13 @@ from onnx_ir import DataType
 
 from olive_ext.common.privacy import import_onnxruntime
 from olive_ext.errors import OliveExtError, some
+from olive_ext.formats.derive import subgraphs
+from olive_ext.formats.spec import IN_PLACE
 from olive_ext.graph.emit import MICROSOFT, operator_of
 from olive_ext.graph.placement import capture_faults
 from olive_ext.graph.types import infer_types
-from olive_ext.providers import CPU, Provider
-from olive_ext.runtime.folder import IN_PLACE
-from olive_ext.weights.skeleton import Skeleton, subgraphs
+from olive_ext.providers.table import CPU, Provider
+from olive_ext.weights.skeleton import Skeleton
 
 _MAX_IR_VERSION = 13
 _RUNTIME_ONLY = ("SimplifiedLayerNormalization", "LayerNormalization")
@@ -25,21 +26,20 @@ def _has_input(node: ir.Node, index: int) -> bool:
 
 def _attention_faults(node: ir.Node, provider: Provider) -> Iterator[str]:
     setting = node.attributes.get_int
-    if not provider.rotates_in_attention:
-        if setting("do_rotary", 0):
-            yield "ignores do_rotary"
-        if _has_input(node, 10):
-            yield "ignores attention_bias"
+    if not provider.rotates_in_attention and setting("do_rotary"):
+        yield "ignores do_rotary"
+    if not provider.attention_bias and _has_input(node, 10):
+        yield "ignores attention_bias"
+    if not provider.separate_past:
         past = node.inputs[3]
         if past is None or not past.is_graph_input() or len(node.outputs) < 2 or not node.outputs[1].is_graph_output():
             yield "needs past and present to be the model's own input and output, in one buffer"
     if not provider.packed_qkv and not _has_input(node, 1):
         yield "needs separate Q, K and V"
-    if not provider.windows_and_caps:
-        if (setting("local_window_size") or -1) > 0:
-            yield "ignores local_window_size"
-        if node.attributes.get_float("softcap", 0.0):
-            yield "ignores softcap"
+    if not provider.windows and (setting("local_window_size") or -1) > 0:
+        yield "ignores local_window_size"
+    if not provider.soft_caps and node.attributes.get_float("softcap"):
+        yield "ignores softcap"
     if not provider.float32_attention and node.outputs[0].dtype == DataType.FLOAT:
         yield "has no float32 kernel"
 
@@ -70,7 +70,7 @@ def _node_faults(node: ir.Node, provider: Provider, opset: int) -> Iterator[str]
             yield "does not exist"
         elif opset > provider.last_opsets.get(operator, opset):
             yield f"exists only up to opset {provider.last_opsets[operator]}"
-        elif data is not None and data.dtype is not None and data.dtype not in provider.operators[operator]:
+        elif data is not None and data.dtype is not None and data.dtype.name not in provider.operators[operator]:
             yield f"does not take {data.dtype}"
         if operator == f"{MICROSOFT}::MultiHeadAttention" and node.attributes.get_int("unidirectional"):
             yield "ignores unidirectional"

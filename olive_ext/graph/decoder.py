@@ -9,11 +9,11 @@ import onnx_ir as ir
 from onnx_ir import Value
 
 from olive_ext import __version__
-from olive_ext.description import EMBEDDING, HEAD, Decoder, Layer
+from olive_ext.description import EMBEDDING, HEAD, Decoder, GatedMlp, SelfAttention
+from olive_ext.formats.spec import INPUTS_EMBEDS
 from olive_ext.graph.blocks import Attention, GeluTanh, LastToken, Norm, Rotary, length, soft_cap, steps
 from olive_ext.graph.emit import HEADROOM, WIDE, Emitter
 from olive_ext.graph.rope import rotary_operands
-from olive_ext.runtime.folder import INPUTS_EMBEDS
 from olive_ext.weights.layout import transposed
 from olive_ext.weights.recipe import Recipe
 from olive_ext.weights.values import Affine, Finite, cast
@@ -71,26 +71,26 @@ class _Builder:
         with e.marked(WIDE):
             return Norm(weight.width, self.decoder.epsilon)(e, x, e.weight(f"{module}.weight", weight))[0]
 
-    def project_heads(self, module: str, x: Value, heads: int, layer: Layer) -> Value:
+    def project_heads(self, module: str, x: Value, heads: int, kind: SelfAttention) -> Value:
         decoder, e = self.decoder, self.e
         x = self.linear(f"{module}_proj", x)
-        if decoder.head_norms:
-            x = self.norm(f"{module}_norm", e("Reshape", x, [0, -1, decoder.head_size]))
-            x = e("Reshape", x, [0, -1, heads * decoder.head_size])
-        if layer.rope is None:
+        if kind.head_norms:
+            x = self.norm(f"{module}_norm", e("Reshape", x, [0, -1, kind.head_size]))
+            x = e("Reshape", x, [0, -1, heads * kind.head_size])
+        if kind.rope is None:
             return x
-        operands = e.shared(layer.rope, partial(rotary_operands, e, layer.rope, decoder.context, self.positions))
-        rotary = Rotary(heads, decoder.head_size, 2 * len(layer.rope.frequencies))
+        operands = e.shared(kind.rope, partial(rotary_operands, e, kind.rope, decoder.context, self.positions))
+        rotary = Rotary(heads, kind.head_size, 2 * len(kind.rope.frequencies))
         return rotary(self.enter(f"{module}_rotary"), x, *operands)[0]
 
-    def attention(self, index: int, x: Value) -> Value:
-        decoder, layer, module = self.decoder, self.decoder.layers[index], f"model.layers.{index}.self_attn"
-        query = self.project_heads(f"{module}.q", x, decoder.heads, layer)
-        key = self.project_heads(f"{module}.k", x, decoder.kv_heads, layer)
+    def attention(self, index: int, kind: SelfAttention, x: Value) -> Value:
+        module = f"model.layers.{index}.self_attn"
+        query = self.project_heads(f"{module}.q", x, kind.heads, kind)
+        key = self.project_heads(f"{module}.k", x, kind.kv_heads, kind)
         value = self.linear(f"{module}.v_proj", x)
 
         def cache_shape(places: str) -> list[str | int]:
-            return ["batch_size", decoder.kv_heads, places, decoder.head_size]
+            return ["batch_size", kind.kv_heads, places, kind.head_size]
 
         past = [
             self.input(f"past_key_values.{index}.{part}", ir.DataType.FLOAT, cache_shape("past_sequence_length"))
@@ -98,18 +98,18 @@ class _Builder:
             else None
             for part in ("key", "value")
         ]
-        sizes = decoder.heads, decoder.kv_heads, decoder.head_size
-        block = Attention(*sizes, decoder.attention_scale, decoder.attention_cap, layer.window, self.has_past)
+        sizes = kind.heads, kind.kv_heads, kind.head_size
+        block = Attention(*sizes, kind.scale, kind.cap, kind.window, self.has_past)
         mixed, *present = block(self.enter(module), query, key, value, self.tokens, self.mask, *past)
         for part, cache in zip(("key", "value"), present, strict=True):
             shape = cache_shape("present_sequence_length")
             self.graph.outputs.append(_declare(cache, f"present.{index}.{part}", ir.DataType.FLOAT, shape))
         return self.linear(f"{module}.o_proj", mixed, _ATTENTION_HEADROOM)
 
-    def mlp(self, module: str, x: Value) -> Value:
+    def mlp(self, module: str, kind: GatedMlp, x: Value) -> Value:
         gate, up = self.linear(f"{module}.gate_proj", x), self.linear(f"{module}.up_proj", x)
         e = self.enter(module)
-        match self.decoder.activation:
+        match kind.activation:
             case "silu":
                 gate = e("Mul", gate, e("Sigmoid", gate))
             case "gelu":
@@ -125,13 +125,14 @@ class _Builder:
             return self.e("Add", stream, self.scaled(update, self.decoder.residual_scale))
 
     def layer(self, index: int, stream: Value) -> Value:
+        layer = self.decoder.layers[index]
         module, sandwich = f"model.layers.{index}", self.decoder.output_norms
-        update = self.attention(index, self.norm(f"{module}.input_layernorm", stream))
+        update = self.attention(index, layer.mixer, self.norm(f"{module}.input_layernorm", stream))
         if sandwich:
             update = self.norm(f"{module}.post_attention_layernorm", update)
         stream = self.add(module, stream, update)
         x = self.norm(f"{module}.{'pre_feedforward' if sandwich else 'post_attention'}_layernorm", stream)
-        update = self.mlp(f"{module}.mlp", x)
+        update = self.mlp(f"{module}.mlp", layer.mlp, x)
         if sandwich:
             update = self.norm(f"{module}.post_feedforward_layernorm", update)
         return self.add(module, stream, update)

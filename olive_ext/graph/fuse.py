@@ -5,6 +5,8 @@ from collections import Counter
 import onnx_ir as ir
 from onnx_ir import Value
 
+from olive_ext.formats.derive import state_output
+from olive_ext.formats.spec import IN_PLACE
 from olive_ext.graph import blocks
 from olive_ext.graph.blocks import MASKED, length, shape_of, steps
 from olive_ext.graph.decoder import POSITIONS
@@ -13,8 +15,7 @@ from olive_ext.graph.genai import recorded_decoder
 from olive_ext.graph.heads import HeadLayout
 from olive_ext.graph.match import match
 from olive_ext.graph.placement import remove_uploads
-from olive_ext.providers import Provider
-from olive_ext.runtime.folder import IN_PLACE
+from olive_ext.providers.table import Provider
 
 ROTARY = f"{MICROSOFT}::RotaryEmbedding"
 SKIP_NORM = f"{MICROSOFT}::SkipSimplifiedLayerNormalization"
@@ -142,7 +143,7 @@ class _Fuser:
 
     def is_fused(self, block: blocks.Attention) -> bool:
         provider = self.provider
-        honoured = provider.windows_and_caps or not (block.window or block.cap)
+        honoured = (provider.windows or not block.window) and (provider.soft_caps or not block.cap)
         return honoured and not block.head_size % 8 and (self.half or provider.float32_attention)
 
     def last_token(self, block: blocks.LastToken, x: Value, tokens: Value, mask: Value) -> list[Value] | None:
@@ -167,7 +168,7 @@ def fuse(model: ir.Model, provider: Provider, *, half: bool, in_place: bool, ski
     in_place = (
         in_place
         and blocks.Attention not in skip
-        and len(attention) == sum(str(value.name).endswith(".key") for value in model.graph.inputs) > 0
+        and len(attention) == sum(bool(state_output(value.name)) for value in model.graph.inputs) // 2 > 0
         and all(node.graph is model.graph and match(block, node) for node, block in attention)
     )
     fuser = _Fuser(model, provider, half, in_place)

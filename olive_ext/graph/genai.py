@@ -6,20 +6,22 @@ from typing import Any
 import onnx_ir as ir
 
 from olive_ext.description import Decoder
+from olive_ext.formats.derive import state_output
 from olive_ext.formats.memory import USUAL_CONTEXT
-from olive_ext.graph.merge import USE_CACHE_BRANCH, takes_past
-from olive_ext.providers import Provider
-from olive_ext.runtime.folder import IN_PLACE, INPUTS_EMBEDS
+from olive_ext.formats.spec import IN_PLACE, INPUTS_EMBEDS, USE_CACHE_BRANCH, WITHOUT_ARENA
+from olive_ext.graph.merge import takes_past
+from olive_ext.providers.table import Provider
 
 _KEY = "olive_ext.decoder"
 
 
 def record_decoder(model: ir.Model, decoder: Decoder, token_ids: dict[str, Any]) -> None:
+    attention = decoder.layers[0].mixer
     sizes = {
-        "head_size": decoder.head_size,
+        "head_size": attention.head_size,
         "hidden_size": decoder.hidden,
-        "num_attention_heads": decoder.heads,
-        "num_key_value_heads": decoder.kv_heads,
+        "num_attention_heads": attention.heads,
+        "num_key_value_heads": attention.kv_heads,
         "num_hidden_layers": len(decoder.layers),
     }
     section = {"type": decoder.genai_type, "context_length": decoder.context, "vocab_size": decoder.vocab}
@@ -36,15 +38,17 @@ def genai_config(model: ir.Model, filename: str, provider: Provider) -> dict[str
     section = recorded_decoder(model)
     if section is None or not takes_past(model) or any(value.name == USE_CACHE_BRANCH for value in model.graph.inputs):
         return None
-    providers: list[Any] = [{provider.genai_name: {}}] if provider.genai_name else []
-    cache = next(value.shape for value in model.graph.inputs if value.name == "past_key_values.0.key")
+    options: dict[str, Any] = {"provider_options": [{provider.kind: {}}] if provider.is_gpu else []}
+    cache = next(value.shape for value in model.graph.inputs if state_output(value.name))
     assert cache is not None
+    in_place, layers = IN_PLACE in model.metadata_props, section["decoder"]["num_hidden_layers"]
+    fused = sum(node.op_type == "GroupQueryAttention" for node in model.graph) == layers
+    # Without the arena each generator's decoding buffer is kept. It is small only where attention is one kernel.
+    if provider.compiles_steps and fused and cache[3] in provider.fused_head_sizes:
+        options |= WITHOUT_ARENA
     section["decoder"] |= {"num_key_value_heads": cache[1], "head_size": cache[3]}  # the fuser may have widened heads
-    section["decoder"] |= {"filename": filename, "session_options": {"provider_options": providers}}
+    section["decoder"] |= {"filename": filename, "session_options": options}
     if any(value.name == INPUTS_EMBEDS for value in model.graph.inputs):
         section["decoder"]["inputs"] = {INPUTS_EMBEDS: INPUTS_EMBEDS}
-    search = {
-        "max_length": min(section["context_length"], USUAL_CONTEXT),
-        "past_present_share_buffer": IN_PLACE in model.metadata_props,
-    }
+    search = {"max_length": min(section["context_length"], USUAL_CONTEXT), "past_present_share_buffer": in_place}
     return {"model": section, "search": search}

@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
+from olive_ext.formats.derive import state_output
 from olive_ext.graph.emit import Emitter
-from olive_ext.providers import Provider
+from olive_ext.providers.table import Provider
 
 _MOST_PADDING = 1.25
 
@@ -26,7 +27,7 @@ class HeadLayout:
     padding: int = 0
 
     def suited_to(self, provider: Provider) -> "HeadLayout":
-        sizes, own = sorted(provider.fused_head_sizes), self.head_size
+        sizes, own = provider.fused_head_sizes, self.head_size
         counts = [size // own for size in sizes if not size % own and not self.kv_heads % (size // own)]
         wider = [size for size in sizes if own < size <= _MOST_PADDING * own]
         if counts:
@@ -57,8 +58,14 @@ class HeadLayout:
         return e("Gather", x, np.add.outer(starts, np.arange(self.head_size)).ravel().astype(np.int32), axis=2)
 
     def reshape_caches(self, graph: ir.Graph) -> None:
+        names = {
+            name
+            for value in graph.inputs
+            if state_output(value.name)
+            for name in (value.name, state_output(value.name))
+        }
         for value in (*graph.inputs, *graph.outputs):
-            if (value.name or "").endswith((".key", ".value")) and value.shape is not None:
+            if value.name in names and value.shape is not None:
                 batch, _, length, _ = value.shape
                 size = self.joined * self.head_size + self.padding
                 value.shape = ir.Shape([batch, self.kv_heads // self.joined, length, size])

@@ -5,12 +5,11 @@ import onnx_ir as ir
 from onnx_ir import DataType, Value
 
 from olive_ext.errors import OliveExtError, some
+from olive_ext.formats.spec import USE_CACHE_BRANCH
 from olive_ext.graph.emit import Emitter, recipe_of
 from olive_ext.weights.compare import Comparer
 from olive_ext.weights.recipe import Recipe
 from olive_ext.weights.skeleton import Weight
-
-USE_CACHE_BRANCH = "use_cache_branch"
 
 
 def takes_past(model: ir.Model) -> bool:

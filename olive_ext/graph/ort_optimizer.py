@@ -10,8 +10,8 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as ir_passes
 
-from olive_ext.common.console import quietly
 from olive_ext.common.privacy import import_onnxruntime
+from olive_ext.common.process import quietly
 from olive_ext.common.units import KIB
 from olive_ext.errors import OliveExtError, nearest
 from olive_ext.graph.after_fusion import (
@@ -25,7 +25,7 @@ from olive_ext.graph.emit import MICROSOFT, prune, recipe_of
 from olive_ext.graph.fold import fold_weights
 from olive_ext.graph.fusion_options import make_fusion_options
 from olive_ext.graph.precision import is_float16
-from olive_ext.providers import CPU, Provider
+from olive_ext.providers.table import CPU, Provider
 from olive_ext.weights.onnx_reader import gather_weights
 from olive_ext.weights.skeleton import Skeleton, token_of
 

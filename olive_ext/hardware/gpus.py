@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 _VENDORS = {0x1002: "AMD", 0x8086: "Intel", 0x10DE: "NVIDIA"}
-_SOFTWARE_ADAPTER = 2
+_SOFTWARE_ADAPTER, _BASIC_RENDERER = 2, (0x1414, 0x8C)
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Gpu:
     memory: int
     """Its own memory, which is small or nothing for an integrated one."""
     available: int | None
+    luid: str | None = None
+    """Windows' name for the adapter, as GenAI takes it. Unlike a number, it means the same to everyone."""
 
 
 class _Description(ctypes.Structure):
@@ -29,7 +31,7 @@ class _Description(ctypes.Structure):
         ("name", ctypes.c_wchar * 128),
         ("ids", ctypes.c_uint32 * 4),
         ("memory", ctypes.c_size_t * 3),
-        ("luid", ctypes.c_uint32 * 2),
+        ("luid", ctypes.c_int32 * 2),
         ("flags", ctypes.c_uint32),
     )
 
@@ -40,7 +42,8 @@ def _from_dxgi() -> Iterator[Gpu]:
 
     def call(interface: ctypes.c_void_p, slot: int, *arguments: Any) -> bool:
         table = ctypes.cast(interface, ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p))).contents
-        return bool(ctypes.WINFUNCTYPE(ctypes.c_long)(table[slot])(interface, *arguments) >= 0)
+        kinds = (ctypes.c_uint if isinstance(argument, int) else ctypes.c_void_p for argument in arguments)
+        return bool(ctypes.WINFUNCTYPE(ctypes.c_long, ctypes.c_void_p, *kinds)(table[slot])(interface, *arguments) >= 0)
 
     query_interface, release, describe, enumerate_adapters, query_memory = 0, 2, 10, 12, 14
     factory, adapter, newer = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_void_p()
@@ -53,14 +56,22 @@ def _from_dxgi() -> Iterator[Gpu]:
         description, budget, available = _Description(), (ctypes.c_uint64 * 4)(), None
         call(adapter, describe, ctypes.byref(description))
         if call(adapter, query_interface, adapter3_id, ctypes.byref(newer)):
-            available = budget[0] - budget[1] if call(newer, query_memory, 0, 0, budget) else None
+            available = max(budget[0] - budget[1], 0) if call(newer, query_memory, 0, 0, budget) and budget[0] else None
             call(newer, release)
         call(adapter, release)
-        if not description.flags & _SOFTWARE_ADAPTER:
+        if not description.flags & _SOFTWARE_ADAPTER and tuple(description.ids[:2]) != _BASIC_RENDERER:
             vendor = _VENDORS.get(description.ids[0], "other")
-            yield Gpu(index, vendor, description.name, description.memory[0], available)
+            low, high = description.luid
+            yield Gpu(index, vendor, description.name, description.memory[0], available, f"{high}:{low}")
         index += 1
     call(factory, release)
+
+
+def dxgi_gpus() -> list[Gpu]:
+    """Windows' adapters under DXGI's numbers, the one with the most memory first."""
+    with suppress(OSError):  # a Windows without DXGI
+        return sorted(_from_dxgi(), key=lambda gpu: -gpu.memory)
+    return []
 
 
 def _from_nvml() -> Iterator[Gpu]:
@@ -108,7 +119,4 @@ def from_sysfs(drm: Path = Path("/sys/class/drm")) -> Iterator[Gpu]:
 
 def find_gpus() -> list[Gpu]:
     """The one with the most memory first, so that a discrete GPU comes before an integrated one."""
-    found: list[Gpu] = []
-    with suppress(OSError):  # a Windows without DXGI
-        found += _from_dxgi()
-    return sorted(found or [*_from_nvml(), *from_sysfs()], key=lambda gpu: -gpu.memory)
+    return dxgi_gpus() or sorted([*_from_nvml(), *from_sysfs()], key=lambda gpu: -gpu.memory)

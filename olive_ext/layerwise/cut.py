@@ -1,7 +1,7 @@
 """Cuts a graph into parts that run in turn, handing on the values that later parts need.
 
-Nodes are segmented by how many MatMuls with a weight lie between them and the inputs. In a decoder a layer is four
-segments: the attention's inputs, its output, the MLP's inputs and its output. Any run of segments is a valid part.
+A segment is the nodes that have the same number of weight MatMuls between them and the inputs. In a decoder a layer is
+four segments: the attention's inputs, its output, the MLP's inputs and its output. Any run of segments is a valid part.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -13,12 +13,11 @@ import onnx_ir as ir
 
 from olive_ext.common.privacy import import_onnxruntime
 from olive_ext.errors import OliveExtError, Unscorable
+from olive_ext.formats.derive import role_of, state_output
 from olive_ext.graph.emit import subgraphs_of
 from olive_ext.graph.last_token import is_pick
-from olive_ext.graph.merge import USE_CACHE_BRANCH
 from olive_ext.graph.types import infer_types
-from olive_ext.providers import CPU
-from olive_ext.runtime.folder import INPUTS_EMBEDS
+from olive_ext.providers.table import CPU
 from olive_ext.weights.recipe import Recipe
 from olive_ext.weights.skeleton import Weight
 
@@ -92,14 +91,10 @@ class SegmentedGraph:
     """A decoder's nodes by segment, as far as its logits depend on them."""
 
     def __init__(self, model: ir.Model) -> None:
-        names = [value.name for value in model.graph.inputs]
-        logits = next((value for value in model.graph.outputs if value.name == "logits"), None)
-        if (
-            logits is None
-            or "input_ids" not in names
-            or USE_CACHE_BRANCH in names
-            or not any("past" in (n or "") for n in names)
-        ):
+        roles = {role_of(value.name) for value in model.graph.inputs}
+        logits = next((value for value in model.graph.outputs if role_of(value.name) == "logits"), None)
+        has_cache = any(state_output(value.name) for value in model.graph.inputs)
+        if logits is None or "tokens" not in roles or "cache_branch" in roles or not has_cache:
             raise Unscorable(
                 "This needs one unmerged decoder, with input_ids, a cache and logits. Build it without 'decoder_pair'."
             )
@@ -169,20 +164,16 @@ class SegmentedGraph:
 
     def first_step(self, ids: np.ndarray) -> dict[str, np.ndarray]:
         """The graph's inputs for one sequence and an empty cache."""
-        known = {
-            "input_ids": ids[None],
-            "attention_mask": np.ones_like(ids)[None],
-            "position_ids": np.arange(ids.size)[None],
-        }
+        known = {"tokens": ids[None], "mask": np.ones_like(ids)[None], "positions": np.arange(ids.size)[None]}
         feed = {}
         for value in (value for value in self.model.graph.inputs if not value.is_initializer()):
             name, shape = value.name or "", value.shape
             assert value.dtype is not None
-            if name in known:
-                feed[name] = known[name].astype(value.dtype.numpy())
-            elif name == INPUTS_EMBEDS and shape is not None:
+            if (role := role_of(name)) in known:
+                feed[name] = known[role].astype(value.dtype.numpy())
+            elif role == "embeddings" and shape is not None:
                 feed[name] = np.zeros((1, 0, int(str(shape[2]))), value.dtype.numpy())
-            elif "past" in name and shape is not None and len(shape) == 4 and isinstance(shape[1], int):
+            elif state_output(name) and shape is not None and len(shape) == 4 and isinstance(shape[1], int):
                 feed[name] = np.zeros(
                     (1, shape[1], 0, shape[3] if isinstance(shape[3], int) else 0), value.dtype.numpy()
                 )

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from olive_ext.common.console import progress, say
-from olive_ext.common.files import content_digest, files_under
+from olive_ext.common.files import content_digest, files_under, write_atomically
 from olive_ext.graph.quantization.sites import Site
 from olive_ext.layerwise.cut import SegmentedGraph
 from olive_ext.layerwise.fitting import fit, gather_moments
@@ -42,9 +42,7 @@ class Journal:
         known = self.state["files"]
         digests = {name: known.get(name) or content_digest(self.folder / name) for name in files}
         self.state |= changes | {"files": digests}
-        draft = self._path.with_suffix(".draft")
-        draft.write_text(json.dumps(self.state))
-        draft.replace(self._path)
+        write_atomically(self._path, json.dumps(self.state).encode())
 
 
 def _finished(quantized: Rounded, path: Path) -> Finished:

@@ -1,11 +1,13 @@
 """A built decoder as stages of whole layers, each a model of its own with the cache of those layers."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 import onnx_ir as ir
 
 from olive_ext.errors import OliveExtError
+from olive_ext.formats.memory import MemoryProfile
+from olive_ext.formats.spec import GraphSpec
 from olive_ext.graph.genai import recorded_decoder
 from olive_ext.layerwise.cut import Part, SegmentedGraph, inputs_of, recipes_of
 
@@ -43,28 +45,8 @@ class _Copy:
             self.values |= {value.name: value for value in outputs if value.name}
 
 
-@dataclass(frozen=True)
-class Load:
-    weights: int
-    cache: int
-    """For each token."""
-
-
-def cache_bytes(values: Iterable[ir.Value]) -> int:
-    """What the cache inputs among `values` take for each token of each sequence."""
-    return sum(fixed_bytes(value) for value in values if "past" in (value.name or ""))
-
-
-def fixed_bytes(value: ir.Value) -> int:
-    """The bytes of a value for each step along its free axes."""
-    size = int(value.dtype.itemsize) if value.dtype else 4
-    for length in value.shape or ():
-        size *= length if isinstance(length, int) else 1
-    return size
-
-
 class Layers:
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, spec: GraphSpec) -> None:
         section = recorded_decoder(model)
         if section is None:
             raise OliveExtError("Only a decoder of a family with a builder can be split.")
@@ -72,7 +54,9 @@ class Layers:
         segment_of = {node: segment for segment, nodes in enumerate(self._graph.segments) for node in nodes}
         self.count: int = section["decoder"]["num_hidden_layers"]
         outputs = {value.name: value for value in model.graph.outputs}
-        starts = [segment_of[outputs[f"present.{layer}.key"].producer()] for layer in range(1, self.count)]  # type: ignore[index]
+        each, self._memory = len(spec.states) // self.count, spec.memory
+        self._states = [spec.states[first : first + each] for first in range(0, len(spec.states), each)]
+        starts = [segment_of[outputs[states[0].output].producer()] for states in self._states[1:]]  # type: ignore[index]
         self._starts = [1, *starts, len(self._graph.segments)]
         self._layers = [self._part(layer, layer + 1) for layer in range(self.count)]
 
@@ -88,20 +72,17 @@ class Layers:
         handed = segmented.read_from(later) - {value for node in segmented.segments[0] for value in node.outputs}
         return segmented.part(nodes, {*handed, *self._model.graph.outputs})
 
-    def _is_foreign_cache(self, value: ir.Value, start: int, stop: int) -> bool:
-        name = value.name or ""
-        return name.startswith("past") and not start <= int(name.split(".")[1]) < stop
-
-    def load(self, start: int, stop: int) -> Load:
+    def memory(self, start: int, stop: int) -> MemoryProfile:
         recipes = {recipe for part in self._layers[start:stop] for recipe in recipes_of(part)}
-        inputs = (value for value in self._model.graph.inputs if not self._is_foreign_cache(value, start, stop))
-        return Load(sum(recipe.nbytes for recipe in recipes), cache_bytes(inputs))
+        cache = self._memory.cache * (stop - start) // self.count
+        return replace(self._memory, weights=sum(recipe.nbytes for recipe in recipes), cache=cache)
 
     def stage(self, start: int, stop: int) -> ir.Model:
         part, copy = self._part(start, stop), _Copy(self._model)
-        own = next(value for value in part.inputs if value.name == f"past_key_values.{start}.key")
+        own = next(value for value in part.inputs if value.name == self._states[start][0].input)
+        others = {state.input for states in (*self._states[:start], *self._states[stop:]) for state in states}
         for value in part.inputs:
-            if self._is_foreign_cache(value, start, stop):  # only its length is read, which all layers share
+            if value.name in others:  # only its length is read, which all layers share
                 copy.values[value.name] = copy.value(own)
         copy.add(part.nodes)
         copy.graph.outputs.extend(map(copy.value, part.outputs))
@@ -115,6 +96,7 @@ def rejoined(stages: Sequence[ir.Model]) -> ir.Model:
     copy = _Copy(stages[0])
     for stage in stages:
         copy.add(stage.graph)
+    handed = {value.name for stage in stages for value in stage.graph.inputs}
     outputs = (value for stage in stages for value in stage.graph.outputs)
-    copy.graph.outputs.extend(copy.value(v) for v in outputs if (v.name or "").startswith(("logits", "present")))
+    copy.graph.outputs.extend(copy.value(value) for value in outputs if value.name not in handed)
     return copy.model

@@ -5,12 +5,13 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
 from olive_ext.errors import OliveExtError
+from olive_ext.formats.tokenizer import load_tokenizer
 
 WINDOW = 512
 CALIBRATION_TEXT, EVALUATION_TEXT = (Path(__file__).with_name(f"{name}.txt") for name in ("calibration", "evaluation"))
@@ -76,11 +77,7 @@ class Sample(NamedTuple):
 
 class Encoder:
     def __init__(self, tokenizer_file: Path, context: int) -> None:
-        from tokenizers import Tokenizer
-
-        self._tokenizer: Any = Tokenizer.from_str(tokenizer_file.read_text("utf-8-sig"))
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self._tokenizer = load_tokenizer(tokenizer_file.read_bytes(), "The model's tokenizer.json")
         self.length = min(WINDOW, context)
 
     def sample(self, text: str, tokens: int, name: str, *, vary: bool = False) -> Sample:

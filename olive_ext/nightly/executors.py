@@ -11,8 +11,9 @@ from olive_ext import __version__
 from olive_ext.common.isolation import Failed, call_alone
 from olive_ext.common.units import format_size
 from olive_ext.errors import OliveExtError
+from olive_ext.hardware.devices import CannotStart, Device, located
 from olive_ext.hardware.machine import memory_supplies
-from olive_ext.runtime.devices import CannotStart, Device, located, provider_kind
+from olive_ext.providers.table import parse_provider
 
 _CONNECT_SECONDS = 30
 
@@ -49,7 +50,7 @@ def worker_objection(need: int, provider: str, token: str, version: str, dask_wo
     if not Path(token).is_file():
         return f"needs {Path(token).parent} shared under that path"
     try:
-        located(Device(provider_kind(provider)))
+        located(Device(parse_provider(provider)))
     except CannotStart as error:
         return f"needs {provider}: {error}".rstrip(".")
     return _lacks_memory(need, dask_worker.memory_manager.memory_limit)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 from xml.etree import ElementTree
 
+from olive_ext.common.files import write_atomically
 from olive_ext.selection.figures import KL, MEMORY, SIZE, SPEED, shown, summary, title_of
 
 Status = Literal["promoted", "unchanged", "regressed", "failed", "refused", "unfinished"]
@@ -95,5 +96,4 @@ def markdown(results: Sequence[Result]) -> bytes:
 
 def save_results(folder: Path, results: Sequence[Result]) -> None:
     for name, content in (("junit.xml", junit(results)), ("summary.md", markdown(results))):
-        (folder / f".{name}").write_bytes(content)
-        (folder / f".{name}").replace(folder / name)
+        write_atomically(folder / name, content)

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from olive_ext.formats.footprint import unique_stamp
-from olive_ext.formats.manifest import MANIFEST, damage_in, read_manifest
-from olive_ext.formats.output_folder import ModelFolder
+from olive_ext.formats.manifest import MANIFEST, Manifest
+from olive_ext.formats.output_folder import OutputFolder
 from olive_ext.nightly.jobs import Retention
 from olive_ext.workflow.delivery import copy_built
 
@@ -25,9 +25,10 @@ class JobFolder:
 
     def last_accepted(self) -> dict[str, Any] | None:
         """Its record is part of its manifest, so that a model and its figures change in one step."""
-        with ModelFolder(self.accepted).held():  # which finishes a promotion that a kill cut short
-            record = read_manifest(self.accepted / MANIFEST).get(_RECORD)
-            return record and record | {"intact": damage_in(self.accepted) is None}
+        with OutputFolder(self.accepted).held():  # which finishes a promotion that a kill cut short
+            manifest = Manifest.of(self.accepted)
+            record = manifest.facts.get(_RECORD)
+            return record and record | {"intact": manifest.damage(manifest.fixed_files) is None}
 
     def new_run(self) -> Path:
         run = self.path / "runs" / unique_stamp()
@@ -35,8 +36,10 @@ class JobFolder:
         return run
 
     def promote(self, run: Path, record: dict[str, Any]) -> None:
-        with ModelFolder(self.accepted).held():
-            copy_built(run / MODEL, self.accepted, **{_RECORD: {"format": _FORMAT, "run": run.name, **record}})
+        with OutputFolder(self.accepted).held():
+            copy_built(
+                Manifest.of(run / MODEL), self.accepted, **{_RECORD: {"format": _FORMAT, "run": run.name, **record}}
+            )
 
     def prune(self, retention: Retention) -> None:
         """The accepted model is a copy of its own, and always stays."""

@@ -9,7 +9,7 @@ from olive_ext.common.documents import parse_json
 from olive_ext.common.files import stamps_named_in
 from olive_ext.errors import OliveExtError
 from olive_ext.formats.footprint import EXTRA, write_nodes
-from olive_ext.formats.manifest import content_of
+from olive_ext.formats.manifest import Manifest
 from olive_ext.hardware.disk import disk_shortfalls
 from olive_ext.hardware.identity import this_machine
 from olive_ext.nightly import judging
@@ -65,7 +65,9 @@ def _measure_result(job: Job, workflow: Workflow) -> None:
     file = max(workflow.footprints.glob("*.json"))
     nodes = parse_json(file.read_bytes(), str(file)).values()
     if not any("figures" in node[EXTRA] for node in nodes):
-        delivered = next(node for node in reversed(nodes) if node[EXTRA].get("content") == content_of(workflow.output))
+        delivered = next(
+            node for node in reversed(nodes) if node[EXTRA].get("content") == Manifest.of(workflow.output).content
+        )
         method = Method(workflow.source.to_json(), job.text, job.tokens, str(workflow.cache))
         say("Measuring the result.")
         delivered[EXTRA] |= measure(delivered["model_config_data"], workflow.provider.name, method)
@@ -80,7 +82,7 @@ def _timed_regressions(job: Job, new: dict[str, Any], old: dict[str, Any], folde
     same_machine = new["machine"] == old["machine"]
     if SPEED not in new["figures"] or not old["intact"]:
         return found if same_machine else []
-    if (same_machine and not found) or content_of(folders[0]) == content_of(folders[1]):
+    if (same_machine and not found) or Manifest.of(folders[0]).content == Manifest.of(folders[1]).content:
         return []
     say("Timing the new model and the accepted one in turn.")
     rounds = [[time_alone(folder, new["provider"]) for folder in folders] for _ in range(_RETIMINGS)]

@@ -18,7 +18,7 @@ from olive.model import ModelConfig
 from olive_ext.common.console import say
 from olive_ext.errors import OliveExtError, explain
 from olive_ext.formats.footprint import EXTRA, Node
-from olive_ext.formats.output_folder import ModelFolder
+from olive_ext.formats.output_folder import OutputFolder
 from olive_ext.hardware.usage import Usage
 from olive_ext.olive_integration.judging import StrictFootprint
 from olive_ext.olive_integration.stock import StockRunner
@@ -30,7 +30,6 @@ from olive_ext.workflow import footprint
 from olive_ext.workflow.build import Builder, Built
 from olive_ext.workflow.cache import Cache, digest_of
 from olive_ext.workflow.config import Workflow, make_step
-from olive_ext.workflow.forecast import preflight
 from olive_ext.workflow.goals import goals_in
 
 
@@ -72,7 +71,7 @@ class StreamingEngine(Engine):
         for repository in plan.repositories:
             repository.fetch()
         path = Cache(self.workflow.cache).folder_for(self.builder.key(source, plan))
-        held.enter_context(ModelFolder(path).held())
+        held.enter_context(OutputFolder(path).held())
         return self.builder.build(source, plan, path, final=last)
 
     def _run_passes(self, model_config: Any, model_id: str, accelerator_spec: Any) -> tuple[bool, Any, list[str]]:
@@ -103,7 +102,7 @@ class StreamingEngine(Engine):
         first = model_id == self.footprint.input_model_id
         source = self.workflow.source if first else Source.of(config.to_json())
         if first and self.workflow.is_search and any(step.transform is None for step in steps):
-            preflight(replace(self.workflow, steps=steps), self.builder).require_fit()
+            run_preflight(replace(self.workflow, steps=steps), self.builder).require_fit()
         for streaming, group in groupby(steps, lambda step: step.transform is not None):
             run = list(group)
             if streaming:

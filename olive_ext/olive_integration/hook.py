@@ -1,7 +1,10 @@
-"""Runs at every Python start, from olive_ext.pth, and does nothing until Olive is imported.
+"""Runs at every Python start, from olive_ext.pth, and waits for Olive to be imported. OLIVE_EXT_HOOK=0 turns it off.
 
 Olive has no plugin interface, so three of its modules are patched as they load. The `olive run` command gets more:
 its script's one import is answered with our launcher, which imports Olive only if the workflow needs it.
+
+ONNX Runtime starts its telemetry as it is imported, and cannot stop it later. So that is the one other import that
+the hook looks at: it sets the switch for the C library alone.
 """
 
 import os
@@ -19,6 +22,7 @@ PATCHED = {
     "olive.workflows.run.run": "guard_workflows",
 }
 LAUNCHER_PATH = ("olive", "olive.cli", "olive.cli.launcher")
+_RUNTIMES = ("onnxruntime", "onnxruntime_genai")
 
 
 def _is_olive_run() -> bool:
@@ -37,10 +41,12 @@ def _patch(module: "ModuleType") -> None:
 class _Hook:
     """A finder for sys.meta_path, and the loader of the launcher's stand-ins."""
 
-    def __init__(self) -> None:
-        self.stands_in = True
+    def __init__(self, launcher: "str | None") -> None:
+        self.launcher, self.stands_in = launcher, launcher is not None
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        if name in _RUNTIMES and os.environ.get("OLIVE_EXT_TELEMETRY") != "1":
+            os.putenv("ORT_DISABLE_TELEMETRY", os.environ.get("ORT_DISABLE_TELEMETRY", "1"))
         if name not in PATCHED and name not in LAUNCHER_PATH:
             return None
         from importlib.machinery import ModuleSpec, PathFinder
@@ -74,13 +80,19 @@ class _Hook:
             del sys.modules[name]
         from importlib import import_module
 
-        return import_module("olive_ext.cli.olive_run").main()
+        return import_module(str(self.launcher)).main()
 
 
-def install() -> None:
+def start(launcher: str) -> None:
+    """For olive_ext.pth. `launcher` is the module whose `main` stands in for `olive run`."""
+    if os.environ.get("OLIVE_EXT_HOOK") != "0":
+        install(launcher)
+
+
+def install(launcher: "str | None" = None) -> None:
     """Safe to call again, and after Olive has been imported."""
     if not any(isinstance(finder, _Hook) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _Hook())
+        sys.meta_path.insert(0, _Hook(launcher))
         for name in PATCHED:
             if name in sys.modules:
                 _patch(sys.modules[name])

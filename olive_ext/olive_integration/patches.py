@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from olive_ext.common.privacy import telemetry_wanted
+from olive_ext.providers.table import PROVIDERS
 
 PASS_MODULES = {
     "StreamingOnnxConversion": "conversion",
@@ -25,7 +26,7 @@ def register_passes(module: Any) -> None:
             if name.lower() not in self.passes:
                 self.passes[name.lower()] = module.PassModuleConfig(
                     module_path=f"olive_ext.passes.{file}.{name}",
-                    supported_providers=["CPUExecutionProvider", "CUDAExecutionProvider", "DmlExecutionProvider"],
+                    supported_providers=list(PROVIDERS),
                     supported_accelerators=["cpu", "gpu"],
                 )
         return look_up(self, pass_type)

@@ -20,7 +20,7 @@ from olive_ext.common.console import say
 from olive_ext.common.documents import describe_invalid
 from olive_ext.errors import OliveExtError, nearest
 from olive_ext.formats.footprint import EXTRA
-from olive_ext.formats.output_folder import ModelFolder
+from olive_ext.formats.output_folder import OutputFolder
 from olive_ext.olive_integration import evaluator as quality
 from olive_ext.olive_integration.engine import StreamingEngine
 from olive_ext.olive_integration.judging import rank_every_goal
@@ -95,7 +95,7 @@ def run_with_engine(workflow: Workflow, package_config: Any = None, started: flo
     if settings.enable_shared_cache:
         raise OliveExtError("A workflow with streaming passes cannot honour 'enable_shared_cache'. Remove it.")
 
-    with ModelFolder(workflow.output).held(), tempfile.TemporaryDirectory() as scratch:
+    with OutputFolder(workflow.output).held(), tempfile.TemporaryDirectory() as scratch:
         report = admit(workflow, builder)
         engine = StreamingEngine(
             **{name: getattr(settings, name) for name in EngineConfig.model_fields if name != "evaluator"},

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from olive_ext.common.imports import fast_imports
 from olive_ext.common.privacy import silence_libraries
+from olive_ext.common.process import fast_imports
 from olive_ext.workflow.file import find_workflow, read_workflow
 
 

@@ -8,7 +8,6 @@ import yaml
 from olive_ext.common.units import GIB
 from olive_ext.errors import OliveExtError
 from olive_ext.formats.companions import Companion
-from olive_ext.formats.memory import PREFILL_CHUNK
 from olive_ext.packaging.bundle import Bundle, Files
 from olive_ext.serve.service import usual_context
 
@@ -39,7 +38,7 @@ To try it on this machine, install what `conda.yml` lists and run the line below
 
 
 def _instance(bundle: Bundle) -> str:
-    need = _HEADROOM * bundle.folder.needs.total(usual_context(bundle.folder), PREFILL_CHUNK) / GIB
+    need = _HEADROOM * bundle.folder.spec.memory(bundle.devices[0].provider, usual_context(bundle.folder)).total / GIB
     suited = [name for name, (gpus, _) in _INSTANCES.items() if gpus >= bundle.gpus and bool(gpus) == bool(bundle.gpus)]
     if not suited:
         raise OliveExtError(f"No known Azure ML instance has {bundle.gpus} GPUs. Split the model into fewer stages.")

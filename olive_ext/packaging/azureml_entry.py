@@ -9,11 +9,12 @@ from typing import Any
 
 from azureml_inference_server_http.api.aml_response import AMLResponse
 
+from olive_ext.formats.manifest import Manifest
+
 sys.path.insert(0, str(Path(__file__).parent))  # which the server does not do
 
 from olive_ext.common.documents import parse_json
 from olive_ext.errors import OliveExtError
-from olive_ext.formats.manifest import MANIFEST
 from olive_ext.runtime.model import Model
 from olive_ext.serve.ensemble import Ensemble
 from olive_ext.serve.service import load_for_serving
@@ -26,14 +27,7 @@ _model: Model
 def init() -> None:
     global _model
     given = Path(os.environ["AZUREML_MODEL_DIR"])  # in Azure the folder is one level further down
-    folder = next(
-        (
-            path.parent
-            for path in (*given.glob(MANIFEST), *given.glob(f"*/{MANIFEST}"))
-            if any(path.parent.glob("*.onnx"))
-        ),
-        given,
-    )
+    folder = next((path for path in (given, *sorted(given.iterdir())) if Manifest.of(path).spec), given)
     settings = json.loads(Path(__file__).with_name("settings.json").read_bytes())
     _model = load_for_serving(folder, **{"max_batch": 2, **settings})
 

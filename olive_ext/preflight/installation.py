@@ -7,20 +7,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
 
+from packaging.requirements import Requirement
+
 from olive_ext.common.privacy import import_onnxruntime
 from olive_ext.hardware.gpus import Gpu, find_gpus
 from olive_ext.hardware.machine import memory_supplies
+from olive_ext.providers.table import PROVIDERS, parse_provider
 
 # For each extra, its ONNX Runtime and its GenAI. The builds of either share one folder, and overwrite each other.
-_BUILDS = {
-    "directml": ("onnxruntime-directml", "onnxruntime-genai-directml"),
-    "cuda": ("onnxruntime-gpu", "onnxruntime-genai-cuda"),
-    "cpu": ("onnxruntime", "onnxruntime-genai"),
-}
+_BUILDS = {one.extra: tuple(Requirement(name).name for name in one.packages) for one in reversed(PROVIDERS.values())}
 _OTHER_RUNTIMES = tuple(f"onnxruntime-{name}" for name in ("windowsml", "openvino", "rocm", "migraphx", "training"))
 _RUNTIMES = (*(runtime for runtime, _ in _BUILDS.values()), *_OTHER_RUNTIMES)
 _GENAIS = tuple(genai for _, genai in _BUILDS.values())
-_PINS = {"onnxruntime-genai-directml": "==0.13.1"}
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ def _mend(versions: Mapping[str, str], gpus: list[Gpu]) -> str:
     fitting = "directml" if sys.platform == "win32" else "cuda" if any(g.vendor == "NVIDIA" for g in gpus) else "cpu"
     extra = next((extra for extra, (runtime, _) in _BUILDS.items() if runtime in versions), fitting)
     present = [name for name in (*_RUNTIMES, *_GENAIS) if name in versions]
-    install = f"python -m pip install {' '.join(name + _PINS.get(name, '') for name in _BUILDS[extra])}"
+    install = f"python -m pip install {' '.join(parse_provider(extra).packages)}"
     return f"python -m pip uninstall -y {' '.join(present)}; {install}" if present else install
 
 

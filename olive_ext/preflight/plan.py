@@ -8,12 +8,12 @@ from olive_ext.checkpoints.repository import Repository, files_used
 from olive_ext.common.documents import dump_json
 from olive_ext.errors import OliveExtError
 from olive_ext.formats.companions import Companion
+from olive_ext.formats.spec import GENAI_CONFIG, ModelSpec
 from olive_ext.graph.check import checked_skeleton
 from olive_ext.graph.genai import genai_config, recorded_decoder
 from olive_ext.graph.quantization.rewrite import keep_subgraphs_in_floats
 from olive_ext.hardware.usage import Usage, measured
-from olive_ext.providers import Provider
-from olive_ext.runtime.folder import GENAI_CONFIG
+from olive_ext.providers.table import Provider
 from olive_ext.transforms.base import SINGLE, Context, LazyModel
 from olive_ext.transforms.registry import Step
 from olive_ext.transforms.source import Opened, Source, described
@@ -37,6 +37,7 @@ class Plan:
     passes: list[PassResult]
     repositories: list[Repository]
     context: Context
+    spec: ModelSpec
 
     @property
     def is_provisional(self) -> bool:
@@ -111,5 +112,5 @@ def make_plan(source: Source, steps: Sequence[Step], context: Context, *, final:
         for graph in model.graphs.values():
             keep_subgraphs_in_floats(graph)
         skeletons = {f"{name}.onnx": checked_skeleton(g, provider, final=final) for name, g in model.graphs.items()}
-        layout = Layout(skeletons, storage)
-    return Plan(model, layout, passes, opened.repositories, context)
+        layout, spec = Layout(skeletons, storage), model.spec(provider, skeletons)
+    return Plan(model, layout, passes, opened.repositories, context, spec)

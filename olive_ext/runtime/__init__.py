@@ -4,7 +4,7 @@ from typing import Any
 
 
 def __getattr__(name: str) -> Any:
-    """The passes use this package's names and formulas, and should not pay for its imports."""
+    """Imported on first use, so that a command which needs one module does not pay for all."""
     if name not in ("Chat", "Generation", "Model"):
         raise AttributeError(name)
     from olive_ext.runtime import model

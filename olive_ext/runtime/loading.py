@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from olive_ext.common.units import format_size
-from olive_ext.formats.memory import Needs, prompt_step
+from olive_ext.formats.memory import USUAL_CONTEXT, MemoryProfile
+from olive_ext.hardware.devices import CannotStart, Device, located
 from olive_ext.runtime.backend import Backend
-from olive_ext.runtime.devices import CannotStart, Device, located
-from olive_ext.runtime.folder import Folder
+from olive_ext.runtime.folder import BuiltModel
 from olive_ext.runtime.genai_backend import GenaiBackend
 from olive_ext.runtime.ort_backend import OrtBackend
 
@@ -18,22 +18,23 @@ _CACHE_SHARE = 0.8
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedModel:
     backend: Backend
     devices: list[Device]
+    context: int
     budget: int
-    """The tokens that the cache may hold, over all its rows."""
+    """The tokens that the cache may hold, over all its slots."""
     passed_over: list[str]
     """Why the devices that were tried first would not do."""
 
 
-def cache_budget(folder: Folder, devices: Sequence[Device], device: Device, context: int, least: int) -> int:
+def cache_budget(folder: BuiltModel, devices: Sequence[Device], device: Device, context: int, least: int) -> int:
     """Raises if `device` cannot hold its stages with `least` tokens."""
-    needs = Needs.together([s.needs for s, other in zip(folder.stages, devices, strict=True) if other == device])
-    needs, supply = needs.on(device.kind), device.supply()
+    stages = zip(folder.spec.graphs, devices, strict=True)
+    profile, supply = MemoryProfile.together([g.memory for g, other in stages if other == device]), device.supply()
 
     def need(length: int) -> int:
-        return needs.total(length, prompt_step(device.kind, length))
+        return profile.estimate(device.provider, length).total
 
     if need(least) > supply.bytes:
         raise CannotStart(
@@ -42,30 +43,36 @@ def cache_budget(folder: Folder, devices: Sequence[Device], device: Device, cont
             "build a smaller model or one that is split with `olive-ext run --split`."
         )
     longest = bisect_right(range(1, context + 1), supply.bytes, key=need)
-    return longest + int(_CACHE_SHARE * (supply.bytes - need(longest))) // needs.cache
+    return longest + int(_CACHE_SHARE * (supply.bytes - need(longest))) // profile.cache * (longest == context)
+
+
+def _refuse_outdated(folder: BuiltModel, way: Iterable[Device]) -> None:
+    if folder.spec.outdated and (device := next((one for one in way if one.provider.captures), None)):
+        raise CannotStart(
+            f"{folder.path} was built by olive-ext 0.2 or earlier. {device.provider.title} cannot capture those "
+            "graphs, and miscomputes some of their 8-bit matrices. Rebuild it with the same workflow."
+        )
 
 
 def load(
-    folder: Folder,
-    ways: Iterable[list[Device]],
-    context: int,
-    least: int | None,
-    threads: int,
-    *,
-    genai: bool,
-    batches: bool,
-) -> Loaded:
-    """`least` is the longest sequence that is known to be wanted."""
+    folder: BuiltModel, ways: Iterable[list[Device]], asked: int | None, threads: int, *, genai: bool, batches: bool
+) -> LoadedModel:
+    """`asked` is the context that must fit. Without one, the model's own is shortened to what does."""
     faults: list[str] = []
     for way in ways:
         try:
+            _refuse_outdated(folder, way)
             known = {device: located(device) for device in way}
-            devices = [known[device] for device in way]
-            wanted = min(least or _LEAST_CONTEXT, context)
-            budget = min(cache_budget(folder, devices, device, context, wanted) for device in set(devices))
-            if genai or devices[0].kind == "dml":
-                return Loaded(GenaiBackend(folder, devices[0], threads), devices, budget, faults)
-            return Loaded(OrtBackend(folder, devices, threads, batches=batches), devices, budget, faults)
+            devices, context = [known[device] for device in way], asked or folder.spec.context
+            at_once = genai or (devices[0].provider.through_genai and folder.spec.in_place)
+            context = asked or min(context, USUAL_CONTEXT) if at_once else context
+            least = asked or min(_LEAST_CONTEXT, context)
+            budget = min(cache_budget(folder, devices, device, context, least) for device in set(devices))
+            if at_once:
+                backend: Backend = GenaiBackend(folder, devices[0], threads, min(context, budget))
+            else:
+                backend = OrtBackend(folder, devices, threads, batches=batches)
+            return LoadedModel(backend, devices, context, budget, faults)
         except CannotStart as error:
             faults.append(str(error))
     raise CannotStart("\n".join(faults))

@@ -9,9 +9,10 @@ import numpy as np
 
 from olive_ext.errors import OliveExtError
 from olive_ext.hardware.machine import physical_cores
+from olive_ext.providers.table import CPU
 from olive_ext.runtime.batch_invariance import Padding, invariant_padding
 from olive_ext.runtime.devices import placements
-from olive_ext.runtime.folder import Folder, read_folder
+from olive_ext.runtime.folder import BuiltModel, read_folder
 from olive_ext.runtime.generation import Generation, Request
 from olive_ext.runtime.kv_cache import KvCache
 from olive_ext.runtime.loading import load
@@ -55,7 +56,7 @@ class Model:
 
     def __init__(
         self,
-        path: str | Path | Folder,
+        path: str | Path | BuiltModel,
         *,
         provider: str | None = None,
         device_id: int | None = None,
@@ -66,28 +67,30 @@ class Model:
         genai: bool = False,
         tokenizer: Tokenizer | None = None,
     ) -> None:
-        folder = self.folder = path if isinstance(path, Folder) else read_folder(path)
+        folder = self.folder = path if isinstance(path, BuiltModel) else read_folder(path)
         if min(max_batch, *(value for value in (threads, context, 1) if value is not None)) < 1:
             raise OliveExtError("'threads', 'context' and 'max_batch' must be at least 1.")
-        if context and context > folder.context:
-            raise OliveExtError(f"A context of {context} was asked for, and the model has {folder.context} at most.")
-        self.tokenizer, self.context = tokenizer or Tokenizer(folder.path), context or folder.context
-        self.threads = threads or physical_cores()
+        if context and context > folder.spec.context:
+            raise OliveExtError(
+                f"A context of {context} was asked for, and the model has {folder.spec.context} at most."
+            )
+        self.tokenizer, self.threads = tokenizer or Tokenizer(folder), threads or physical_cores()
         ways = placements(folder, provider, device_id, devices)
-        loaded = load(folder, ways, self.context, context, self.threads, genai=genai, batches=max_batch > 1)
+        with folder.verified():
+            loaded = load(folder, ways, context, self.threads, genai=genai, batches=max_batch > 1)
         self.devices, self.passed_over, self._backend = loaded.devices, loaded.passed_over, loaded.backend
-        self.context = min(self.context, loaded.budget)
-        self._short_of_memory = self.context < (context or folder.context)
+        self.context = min(loaded.context, loaded.budget)
+        self._short_of_memory = self.context < loaded.context
 
         self.max_batch, cache = self._arrange(max_batch, loaded.budget)
         self.scheduler = Scheduler(loaded.backend, folder, cache)
 
     def _arrange(self, max_batch: int, budget: int) -> tuple[int, KvCache]:
         """As many slots as give each request the answer that it would get alone, and fit the memory."""
-        backend, on_cpu = self._backend, any(device.kind == "cpu" for device in self.devices)
+        backend, on_cpu = self._backend, any(device.provider is CPU for device in self.devices)
         # With more threads than heads in all, the CPU's attention splits long sequences, and adds up in another order.
-        least = -(-self.threads // self.folder.heads) if on_cpu else 1
-        independent = backend.resumes and (self.folder.rope_limit or self.context) >= self.context
+        least = -(-self.threads // self.folder.spec.heads) if on_cpu else 1
+        independent = backend.resumes and (self.folder.spec.rope_limit or self.context) >= self.context
         for slots in dict.fromkeys((max_batch, min(max_batch, budget // self.context))) if independent else ():
             if 1 < slots <= budget // 16:
                 padding = invariant_padding(backend, slots, least)
@@ -109,9 +112,9 @@ class Model:
             )
         prefix = np.ascontiguousarray(given, np.float32)
         prefix = prefix[0] if prefix.ndim == 3 and len(prefix) == 1 else prefix
-        if prefix.ndim != 2 or prefix.shape[1] != self.folder.width or not np.isfinite(prefix).all():
+        if prefix.ndim != 2 or prefix.shape[1] != self.folder.spec.hidden or not np.isfinite(prefix).all():
             raise OliveExtError(
-                f"Prefix embeddings must be finite and of the shape [tokens, {self.folder.width}], "
+                f"Prefix embeddings must be finite and of the shape [tokens, {self.folder.spec.hidden}], "
                 f"not {list(prefix.shape)}."
             )
         return prefix
@@ -138,7 +141,7 @@ class Model:
             if not 0 <= token < vocab:
                 raise OliveExtError(f"There is no token {token}: the model's ids run from 0 to {vocab - 1}.")
         require_room(len(tokens), chosen.max_tokens, self.context, for_memory=self._short_of_memory)
-        ends = [*self.folder.end_ids, self.tokenizer.end_id] if chosen.end_ids is None else list(chosen.end_ids)
+        ends = [*self.folder.spec.end_ids, self.tokenizer.end_id] if chosen.end_ids is None else list(chosen.end_ids)
         ends += [self.tokenizer.specials.get(word) for word in chosen.stop_words]
         most = chosen.max_tokens or min(self.context - len(tokens), usual_tokens)
         end_ids = frozenset(end for end in ends if end is not None and end < vocab)

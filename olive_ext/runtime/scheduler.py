@@ -8,7 +8,7 @@ import numpy as np
 from olive_ext.errors import OliveExtError
 from olive_ext.formats.memory import PREFILL_CHUNK
 from olive_ext.runtime.backend import Backend
-from olive_ext.runtime.folder import Folder
+from olive_ext.runtime.folder import BuiltModel
 from olive_ext.runtime.generation import Generation
 from olive_ext.runtime.kv_cache import KvCache, Slot
 
@@ -17,7 +17,7 @@ _PREFILL_BETWEEN_STEPS = 4 * PREFILL_CHUNK
 
 
 class Scheduler:
-    def __init__(self, backend: Backend, folder: Folder, cache: KvCache) -> None:
+    def __init__(self, backend: Backend, folder: BuiltModel, cache: KvCache) -> None:
         self._backend, self._folder, self.cache = backend, folder, cache
         self.waiting: deque[Generation] = deque()
         self._stepping = threading.Lock()
@@ -44,7 +44,7 @@ class Scheduler:
             return True
 
     def _past_limit(self, generation: Generation) -> bool:
-        return self._folder.rope_limit is not None and len(generation.sequence) > self._folder.rope_limit
+        return self._folder.spec.rope_limit is not None and len(generation.sequence) > self._folder.spec.rope_limit
 
     def _admit(self) -> None:
         for slot in self.cache:
@@ -68,7 +68,7 @@ class Scheduler:
             generation.take(logits)
         except OliveExtError as error:
             generation.finish("error", error)
-        if self._folder.refills and len(generation.sequence) - 1 == self._folder.rope_limit:
+        if self._folder.spec.refills and len(generation.sequence) - 1 == self._folder.spec.rope_limit:
             slot.tokens.clear()
             slot.in_chunks = 0
 

@@ -4,7 +4,6 @@ import json
 import re
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -12,6 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from olive_ext.common.documents import decode_text
 from olive_ext.errors import OliveExtError
+from olive_ext.runtime.folder import TEMPLATE, BuiltModel
 
 
 def _refuse(message: str) -> NoReturn:
@@ -39,9 +39,9 @@ class Template:
             raise OliveExtError(f"The model's chat template refuses these messages: {error}") from None
 
 
-def find_template(folder: Path, settings: Mapping[str, Any], tokens: Mapping[str, Any]) -> Template | None:
-    path = folder / "chat_template.jinja"
-    source = decode_text(path.read_bytes(), str(path)) if path.is_file() else settings.get("chat_template")
+def find_template(folder: BuiltModel, settings: Mapping[str, Any], tokens: Mapping[str, Any]) -> Template | None:
+    content = folder.texts.get(TEMPLATE)
+    source = settings.get("chat_template") if content is None else decode_text(content, str(folder.path / TEMPLATE))
     if isinstance(source, list):
         source = next((entry["template"] for entry in source if entry.get("name") == "default"), None)
     return Template(source, tokens) if source else None

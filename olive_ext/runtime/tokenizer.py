@@ -4,32 +4,23 @@ import re
 import secrets
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-import tokenizers
-
 from olive_ext.errors import OliveExtError
-from olive_ext.runtime.folder import read_config
+from olive_ext.formats.tokenizer import load_tokenizer
+from olive_ext.runtime.folder import TOKENIZER, BuiltModel
 from olive_ext.runtime.template import Template, find_template
 
 Message = Mapping[str, Any]
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        self._folder, path = folder, folder / "tokenizer.json"
-        if not path.is_file():
-            raise OliveExtError(f"{folder} has no tokenizer.json. Copy it there from the checkpoint.")
-        try:
-            self._inner = tokenizers.Tokenizer.from_buffer(path.read_bytes())
-        except ValueError as error:
-            raise OliveExtError(f"{path} cannot be read: {error}") from None
-        self._inner.no_truncation()
-        self._inner.no_padding()
+    def __init__(self, folder: BuiltModel) -> None:
+        self._folder = folder
+        self._inner = load_tokenizer(folder.read_tokenizer(), str(folder.path / TOKENIZER))
         added = self._inner.get_added_tokens_decoder().items()
         self.specials = {token.content: number for number, token in added if token.special}
-        self._settings = read_config(folder, "special_tokens_map.json") | read_config(folder, "tokenizer_config.json")
+        self._settings = folder.config("special_tokens_map.json") | folder.config("tokenizer_config.json")
         self._named = {
             key: value.get("content") if isinstance(value, dict) else value
             for key, value in self._settings.items()
@@ -69,7 +60,7 @@ class Tokenizer:
     def require_template(self) -> Template:
         if self.template is None:
             raise OliveExtError(
-                f"{self._folder} has no chat template, so it can only continue a text. "
+                f"{self._folder.path} has no chat template, so it can only continue a text. "
                 "Use a chat model, or put a chat_template.jinja there."
             )
         return self.template

@@ -9,10 +9,10 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from olive_ext.common.documents import Size
 from olive_ext.errors import OliveExtError
-from olive_ext.formats.memory import USUAL_CONTEXT, Needs, prompt_step
+from olive_ext.formats.memory import USUAL_CONTEXT, MemoryProfile
+from olive_ext.hardware.devices import Device, gpus_for, with_gpu
 from olive_ext.hardware.machine import Supply
-from olive_ext.runtime.devices import TITLES, Device, gpus_for
-from olive_ext.runtime.folder import PROVIDER_NAMES
+from olive_ext.providers.table import CPU, Provider, find_provider
 from olive_ext.selection.candidates import Candidate
 from olive_ext.selection.figures import KL, MEMORY, SIZE, SPEED, shown, title_of
 from olive_ext.workflow.goals import Goal
@@ -38,26 +38,24 @@ class Miss(NamedTuple):
     reason: str
 
 
-def _kind(candidate: Candidate) -> str:
-    return next((kind for kind, name in PROVIDER_NAMES.items() if name == candidate.run.provider), "cpu")
+def _provider(candidate: Candidate) -> Provider:
+    return find_provider(candidate.run.provider) or CPU
 
 
-def _supply(kind: str) -> Supply:
-    gpus = gpus_for(kind)
-    if kind != "cpu" and not gpus:
+def _supply(provider: Provider) -> Supply:
+    if provider.is_gpu and not gpus_for(provider):
         raise OliveExtError(
-            f"--fit finds no GPU for {TITLES[kind]} on this machine. State its memory with --max-memory."
+            f"--fit finds no GPU for {provider.title} on this machine. State its memory with --max-memory."
         )
-    return Device(kind, gpu=gpus[0] if gpus else None).supply()
+    return with_gpu(Device(provider)).supply()
 
 
 def at_context(candidate: Candidate, context: int | None) -> None:
     """Turns its memory into an estimate for that many tokens, or makes it absent."""
     measured, record = candidate.figures.pop(MEMORY, 0), candidate.record
-    if "needs" in record:
-        length = context or min(record["context"], USUAL_CONTEXT)
-        needs, kind = Needs(**record["needs"]), _kind(candidate)
-        at_length, at_timing = (needs.total(n, prompt_step(kind, n)) for n in (length, record["timed_context"]))
+    if stored := record.get("memory") or record.get("needs"):
+        lengths = context or min(record["context"], USUAL_CONTEXT), record["timed_context"]
+        at_length, at_timing = (MemoryProfile(**stored).estimate(_provider(candidate), n).total for n in lengths)
         candidate.figures[MEMORY] = at_length + max(measured - at_timing, 0)
         candidate.estimates = [MEMORY]
 
@@ -81,14 +79,14 @@ def _compare(candidate: Candidate, name: str, value: float | None, limit: float,
 class Limits:
     budget: Budget
     goals: Sequence[Goal] = ()
-    supplies: dict[str, Supply] = field(default_factory=dict)
+    supplies: dict[Provider, Supply] = field(default_factory=dict)
 
     def misses(self, candidate: Candidate) -> Iterator[Miss]:
         budget, memory = self.budget, self.budget.max_memory
         if budget.fit:
-            if (kind := _kind(candidate)) not in self.supplies:
-                self.supplies[kind] = _supply(kind)
-            memory = min(self.supplies[kind].bytes, memory or self.supplies[kind].bytes)
+            if (provider := _provider(candidate)) not in self.supplies:
+                self.supplies[provider] = _supply(provider)
+            memory = min(self.supplies[provider].bytes, memory or self.supplies[provider].bytes)
         for name, limit in ((SIZE, budget.max_size), (MEMORY, memory), (KL, budget.max_kl), (SPEED, budget.min_speed)):
             if limit is not None:
                 yield from _compare(candidate, name, candidate.figures.get(name), limit, least=name == SPEED)

@@ -120,9 +120,9 @@ def read_prompts(path: Path | None) -> list[str]:
 def compare_speed(location: str, reference: str | None, texts: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each runner's figures, or why it has none. A peer's failure is only noted; ours is raised."""
     folder = read_folder(location)
-    tokenizer, count = Tokenizer(folder.path), min(NEW_TOKENS, folder.context // 2)
-    prompts = [encode_prompt(text, tokenizer, folder.context, raw=False)[0] for text in texts]
-    require_room(max(map(len, prompts)), count, folder.context)
+    tokenizer, count = Tokenizer(folder), min(NEW_TOKENS, folder.spec.context // 2)
+    prompts = [encode_prompt(text, tokenizer, folder.spec.context, raw=False)[0] for text in texts]
+    require_room(max(map(len, prompts)), count, folder.spec.context)
     ours = call_alone(f"{__name__}:time_runner", "olive-ext", location, prompts, count, False, timeout=TIMEOUT)
     yield "olive-ext", ours
     for runner in ("PyTorch", "Optimum"):

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from olive_ext.errors import OliveExtError
-from olive_ext.formats.manifest import content_of, damage_in, model_files
+from olive_ext.formats.manifest import Manifest
 from olive_ext.selection.candidates import Candidate, Copy
 
 _OWN_FOLDERS = ("models", "output_model")
@@ -25,8 +25,9 @@ def is_there(candidate: Candidate) -> bool:
 
 def _fault(candidate: Candidate, copy: Copy) -> str | None:
     path = Path(copy.path)
-    listed = model_files(path) if path.is_dir() else {}
-    if copy.content and listed and content_of(path) != copy.content:
+    manifest = Manifest.of(path)
+    listed = manifest.files
+    if copy.content and listed and manifest.content != copy.content:
         return f"{path} now holds another model"
     if copy.content is None:  # then only the time tells
         built = candidate.run.file.stat().st_mtime if candidate.record else candidate.chain[-1].get("end_time")
@@ -38,7 +39,7 @@ def _fault(candidate: Candidate, copy: Copy) -> str | None:
             return f"{path} is gone"
     elif not listed:
         return f"{path} is gone"
-    return damage_in(path) if listed else None
+    return manifest.damage()
 
 
 def intact_copy(candidate: Candidate) -> Path:

@@ -4,14 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from olive_ext.errors import OliveExtError, some
-from olive_ext.runtime.folder import PROVIDER_NAMES
+from olive_ext.providers.table import PROVIDERS
 from olive_ext.selection.candidates import Candidate, Run
 from olive_ext.selection.figures import FIGURES, KL, SIZE, SPEED
 
 ANY = "any"
-_PROVIDERS: dict[str | None, str] = {None: "an unknown provider"} | {
-    name: kind for kind, name in PROVIDER_NAMES.items()
-}
+_PROVIDERS: dict[str | None, str] = {None: "an unknown provider", **{name: one.kind for name, one in PROVIDERS.items()}}
 _STOCK_SPEEDS = ("throughput", "latency")
 
 

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from olive_ext.errors import OliveExtError
-from olive_ext.formats.manifest import content_of, model_files
-from olive_ext.formats.output_folder import ModelFolder
-from olive_ext.providers import CPU, PROVIDERS
+from olive_ext.formats.manifest import Manifest
+from olive_ext.formats.output_folder import OutputFolder
+from olive_ext.providers.table import CPU, PROVIDERS
 from olive_ext.selection.candidates import Candidate
 from olive_ext.transforms.source import Source
 from olive_ext.workflow.build import Builder
@@ -13,13 +13,13 @@ from olive_ext.workflow.delivery import copy_built, deliver
 
 
 def hand_over(pick: Candidate, path: Path, output: Path) -> None:
-    with ModelFolder(output).held():
-        if path.is_dir() and model_files(path):
+    with OutputFolder(output).held():
+        manifest = Manifest.of(path)
+        if manifest.files:
+            if manifest.content not in {copy.content or manifest.content for copy in pick.copies}:
+                raise OliveExtError(f"{path} was rebuilt just now. Select again.")
             if output.resolve() != path.resolve():
-                with ModelFolder(path).held():
-                    if content_of(path) not in {copy.content or content_of(path) for copy in pick.copies}:
-                        raise OliveExtError(f"{path} was rebuilt just now. Select again.")
-                    copy_built(path, output)
+                copy_built(manifest, output)
             return
         node = pick.chain[-1]
         source = Source.of(node.get("model_config_data") or node["model_config"])

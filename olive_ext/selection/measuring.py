@@ -1,5 +1,6 @@
 """Measures a built model in processes of its own. What cannot be measured is absent, with the reason."""
 
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,9 +8,10 @@ from typing import Any, NamedTuple
 from olive_ext.common.files import files_under
 from olive_ext.common.isolation import Failed, call_alone
 from olive_ext.errors import OliveExtError, Unscorable
-from olive_ext.formats.memory import prompt_step
-from olive_ext.runtime.devices import CannotStart, Device, located, provider_kind
-from olive_ext.runtime.folder import GENAI_CONFIG, STAGES, Folder, read_config, read_folder
+from olive_ext.formats.manifest import Manifest
+from olive_ext.hardware.devices import CannotStart, Device, located
+from olive_ext.providers.table import parse_provider
+from olive_ext.runtime.folder import TOKENIZER, BuiltModel, read_folder
 from olive_ext.selection.figures import FIGURES, MEMORY, SIZE
 from olive_ext.selection.timing import NEW_TOKENS, PROMPT_TOKENS
 
@@ -36,23 +38,22 @@ def score(model: dict[str, Any], *method: Any) -> dict[str, Any]:
     return {"figures": {k: v.value for k, v in found.figures.items() if k in FIGURES}, "text": found.text_digest}
 
 
-def timed_context(folder: Folder) -> int:
-    return min(PROMPT_TOKENS + NEW_TOKENS, folder.context)
+def timed_context(folder: BuiltModel) -> int:
+    return min(PROMPT_TOKENS + NEW_TOKENS, folder.spec.context)
 
 
 def time_alone(path: Path, provider: str) -> dict[str, Any]:
     """A split model runs on the devices that `generate` would choose."""
     folder = read_folder(path)
-    chosen = provider if len(folder.stages) == 1 else None
+    chosen = provider if len(folder.spec.graphs) == 1 else None
     target = "olive_ext.selection.timing:time_model"
     return dict(call_alone(target, path, chosen, timed_context(folder), timeout=TIMEOUT))
 
 
 def _generates(path: Path) -> bool:
-    kinds = read_config(path, "config.json").get("architectures") or ()
-    listed = (path / GENAI_CONFIG).is_file() or (path / STAGES).is_file()
-    alone = len(list(path.glob("*.onnx"))) == 1 and any(kind.endswith(("CausalLM", "LMHeadModel")) for kind in kinds)
-    return (listed or alone) and (path / "tokenizer.json").is_file()
+    with suppress(OliveExtError):
+        return not Manifest.of(path).described().why_not_generative and (path / TOKENIZER).is_file()
+    return False
 
 
 def measure(model: dict[str, Any], provider: str, method: Method) -> dict[str, Any]:
@@ -70,10 +71,14 @@ def measure(model: dict[str, Any], provider: str, method: Method) -> dict[str, A
         record["absent"] = {name: "It is not one decoder with a tokenizer." for name in FIGURES if name != SIZE}
         return record
     try:
-        folder, kind = read_folder(path), provider_kind(provider)
-        record |= {"needs": asdict(folder.needs), "context": folder.context, "timed_context": timed_context(folder)}
+        folder, target = read_folder(path), parse_provider(provider)
+        record |= {
+            "memory": asdict(folder.spec.profile),
+            "context": folder.spec.context,
+            "timed_context": timed_context(folder),
+        }
         try:
-            located(Device(kind))
+            located(Device(target))
         except CannotStart as error:
             leave_out("speed", error)
         else:
@@ -81,7 +86,7 @@ def measure(model: dict[str, Any], provider: str, method: Method) -> dict[str, A
             figures |= timing.pop("figures")
             record |= timing
         if MEMORY not in figures:
-            figures[MEMORY] = folder.needs.total(timed_context(folder), prompt_step(kind, timed_context(folder)))
+            figures[MEMORY] = folder.spec.memory(target, timed_context(folder)).total
             record["estimates"].append(MEMORY)
         scored = call_alone(f"{__name__}:score", model, *method, timeout=TIMEOUT)
         figures |= scored.pop("figures")

@@ -12,7 +12,7 @@ from olive_ext.common.documents import parse_json
 from olive_ext.common.units import MIB, format_size
 from olive_ext.errors import OliveExtError
 from olive_ext.formats.footprint import EXTRA, FORMAT, Node
-from olive_ext.runtime.folder import PROVIDER_NAMES
+from olive_ext.providers.table import find_provider
 from olive_ext.selection.candidates import Candidate, Copy, Run
 from olive_ext.selection.figures import FIGURES, KL, SIZE
 from olive_ext.selection.files import files_of
@@ -68,7 +68,7 @@ def _run(file: Path, root: Node, time: float) -> Run:
         (not adapter and ours.get("revision")) or identity,
         machine["id"],
         machine["description"],
-        ours.get("provider") or (PROVIDER_NAMES.get(old[1], old[1]) if old else None),
+        ours.get("provider") or (old and getattr(find_provider(old[1]), "name", old[1])),
         float(ours.get("time") or time or file.stat().st_mtime),
         {name: entry["value"] for name, entry in _metrics(root).items()},
     )

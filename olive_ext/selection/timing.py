@@ -30,6 +30,6 @@ def time_model(path: str, provider: str | None, context: int) -> dict[str, Any]:
         values = [getattr(generation, name) for generation in rounds[1:]]  # the first warms up
         low, figures[name], high = statistics.quantiles(values, method="inclusive")
         spread[name] = (high - low) / figures[name]
-    if all(device.kind == "cpu" for device in model.devices):
+    if not any(device.provider.is_gpu for device in model.devices):
         figures[MEMORY] = peak_bytes()
     return {"figures": figures, "spread": spread, "device": model.place}

@@ -6,7 +6,7 @@ from typing import Any
 
 from olive_ext.errors import OliveExtError
 from olive_ext.formats.memory import USUAL_CONTEXT
-from olive_ext.runtime.folder import Folder, read_folder
+from olive_ext.runtime.folder import BuiltModel, read_folder
 from olive_ext.runtime.generation import Generation
 from olive_ext.runtime.model import Model
 
@@ -17,8 +17,8 @@ class Busy(OliveExtError):
     pass
 
 
-def usual_context(folder: Folder) -> int:
-    return min(folder.context, USUAL_CONTEXT)
+def usual_context(folder: BuiltModel) -> int:
+    return min(folder.spec.context, USUAL_CONTEXT)
 
 
 def load_for_serving(

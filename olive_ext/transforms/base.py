@@ -1,6 +1,7 @@
 """What the transforms share: the model between passes, the planning context and the common options."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any, ClassVar
@@ -9,15 +10,18 @@ import onnx_ir as ir
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
 
 from olive_ext.checkpoints.checkpoint import Checkpoint
-from olive_ext.common.documents import Size
+from olive_ext.common.documents import Size, parse_json
 from olive_ext.errors import OliveExtError
 from olive_ext.formats.companions import Companion
-from olive_ext.providers import Provider
-from olive_ext.runtime.folder import STAGES
+from olive_ext.formats.configs import GENERATION_CONFIG
+from olive_ext.formats.derive import derive_spec
+from olive_ext.formats.spec import GENAI_CONFIG, STAGES, ModelSpec
+from olive_ext.graph.genai import recorded_decoder
+from olive_ext.providers.table import Provider
 from olive_ext.weights.blob import Blob
 from olive_ext.weights.compare import Comparer
 from olive_ext.weights.onnx_writer import Storage
-from olive_ext.weights.skeleton import SMALL_TENSOR, weights_of
+from olive_ext.weights.skeleton import SMALL_TENSOR, Skeleton, weights_of
 
 SINGLE = "model"
 
@@ -34,6 +38,22 @@ class LazyModel:
     @property
     def weight_bytes(self) -> int:
         return sum(r.nbytes for r in {weight.recipe for model in self.graphs.values() for weight in weights_of(model)})
+
+    def _config(self, name: str) -> dict[str, Any]:
+        content = self.companions[name].content if name in self.companions else None
+        return parse_json(content, name) if content else {}
+
+    def spec(self, provider: Provider, skeletons: Mapping[str, Skeleton] | None = None) -> ModelSpec:
+        """`skeletons` saves making them again."""
+        skeletons = skeletons or {f"{name}.onnx": Skeleton.of(graph) for name, graph in self.graphs.items()}
+        section = recorded_decoder(next(iter(self.graphs.values()))) or self._config(GENAI_CONFIG).get("model")
+        return derive_spec(
+            {name: skeleton.proto for name, skeleton in skeletons.items()},
+            section if isinstance(section, dict) else {},
+            [self.attributes, self._config(GENERATION_CONFIG)],
+            provider.kind,
+            staged=STAGES in self.companions,
+        )
 
 
 @dataclass

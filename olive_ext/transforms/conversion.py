@@ -9,10 +9,10 @@ from olive_ext.checkpoints.checkpoint import Checkpoint
 from olive_ext.checkpoints.describe import bind, describe
 from olive_ext.checkpoints.tokenizer import companions_of, special_tokens
 from olive_ext.errors import OliveExtError
+from olive_ext.formats.spec import INPUTS_EMBEDS
 from olive_ext.graph.decoder import OPSET, build_decoder
 from olive_ext.graph.genai import record_decoder
 from olive_ext.graph.precision import HalfPolicy, to_float16
-from olive_ext.runtime.folder import INPUTS_EMBEDS
 from olive_ext.transforms.base import SINGLE, Context, LazyModel, Transform
 
 PAIR = ("decoder_model", "decoder_with_past_model")

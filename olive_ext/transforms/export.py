@@ -14,7 +14,7 @@ import transformers
 
 from olive_ext.checkpoints.checkpoint import Checkpoint
 from olive_ext.checkpoints.describe import MAX_LAYERS, check_tensor, refuse_mismatch
-from olive_ext.common.console import quietly
+from olive_ext.common.process import quietly
 from olive_ext.errors import OliveExtError, some
 from olive_ext.graph.fold import fold_weights
 from olive_ext.weights.onnx_reader import gather_weights

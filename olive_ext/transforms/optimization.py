@@ -8,6 +8,8 @@ from pydantic import Field, NonNegativeInt
 
 from olive_ext.checkpoints.checkpoint import Checkpoint
 from olive_ext.errors import OliveExtError, nearest
+from olive_ext.formats.derive import state_output
+from olive_ext.formats.spec import IN_PLACE, INPUTS_EMBEDS
 from olive_ext.graph import blocks
 from olive_ext.graph.emit import Emitter
 from olive_ext.graph.fuse import fuse
@@ -16,7 +18,6 @@ from olive_ext.graph.genai import recorded_decoder
 from olive_ext.graph.overflow import scale_stream
 from olive_ext.graph.placement import upload_lengths
 from olive_ext.graph.precision import HalfPolicy, is_float16, to_float16, to_float32
-from olive_ext.runtime.folder import IN_PLACE, INPUTS_EMBEDS
 from olive_ext.transforms.base import Context, LazyModel, Transform
 
 # The switches of `optimization_options` that turn off the fusion of one of the builder's blocks.
@@ -119,12 +120,15 @@ class StreamingOrtTransformersOptimization(Transform):
         return name in self.keep_io_types if isinstance(self.keep_io_types, list) else bool(self.keep_io_types)
 
     def _policy(self, model: ir.Model, *, was_half: bool) -> HalfPolicy:
+        pasts = [value.name for value in model.graph.inputs if state_output(value.name)]
+        states = {*pasts, *map(state_output, pasts)}
+
         def keeps(name: str) -> bool:
             if name == INPUTS_EMBEDS and recorded_decoder(model):
                 return True
             if self.keep_io_types is not None:
                 return self._keeps(name)
-            return not was_half and not (IN_PLACE in model.metadata_props and name.startswith(("past", "present")))
+            return not was_half and not (IN_PLACE in model.metadata_props and name in states)
 
         return HalfPolicy(
             keeps,
@@ -141,7 +145,7 @@ class StreamingOrtTransformersOptimization(Transform):
         skip = {kind for switch, kind in _SWITCHES.items() if not switches.get(switch, True)}
         # A cache that is cast on its way in or out cannot be updated in place.
         cast_cache = half and (
-            any(self._keeps(value.name or "") for value in model.graph.inputs if "past" in (value.name or ""))
+            any(self._keeps(value.name or "") for value in model.graph.inputs if state_output(value.name))
             or "GroupQueryAttention" in (self.force_fp32_ops or ())
         )
         in_place = alone and not cast_cache and self.use_gqa is not False

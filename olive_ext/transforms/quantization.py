@@ -20,7 +20,7 @@ from olive_ext.graph.quantization.sites import Site, find_heads, find_sites
 from olive_ext.layerwise.calibration import Calibration, guess
 from olive_ext.layerwise.cut import SegmentedGraph
 from olive_ext.layerwise.texts import read_text
-from olive_ext.providers import Provider
+from olive_ext.providers.table import Provider
 from olive_ext.quant.blockwise import QuantizedWeight, Rounded
 from olive_ext.quant.prequantized import Repacked
 from olive_ext.transforms.base import Context, LazyModel, Transform

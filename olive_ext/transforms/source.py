@@ -10,10 +10,11 @@ from typing import Any
 from olive_ext.checkpoints import meta, shards
 from olive_ext.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from olive_ext.checkpoints.locations import open_repository
-from olive_ext.checkpoints.repository import LocalRepository, Repository
+from olive_ext.checkpoints.repository import LocalRepository, Repository, check_header_size
 from olive_ext.errors import OliveExtError, nearest, some
 from olive_ext.formats.companions import Companion
-from olive_ext.runtime.folder import STAGES
+from olive_ext.formats.configs import SETTINGS, scrubbed_file
+from olive_ext.formats.spec import GENAI_CONFIG, STAGES
 from olive_ext.transforms.base import SINGLE, LazyModel
 from olive_ext.weights.compare import Comparer
 from olive_ext.weights.onnx_reader import read_model
@@ -105,7 +106,7 @@ class Source:
                 if not file.is_dir() and file.suffix != ".onnx":
                     opened.repositories.append(holder := LocalRepository(path.parent))
                     name = file.relative_to(path.parent).as_posix()
-                    lazy_model.companions[name] = Companion.copy_of(holder.file(name))
+                    lazy_model.companions[name] = _companion(holder, name)
         lazy_model.attributes |= attributes
         return opened
 
@@ -164,9 +165,17 @@ class Source:
         ):
             holders.append(LocalRepository(repository.path.parent))  # the Hub's layout
         files = holders[-1]
-        companions = {name: Companion.copy_of(files.file(name)) for name in _COMPANIONS if name in files.names}
+        companions = {name: _companion(files, name) for name in _COMPANIONS if name in files.names}
         config = files.json("config.json") if "config.json" in companions else {}
         return Opened(LazyModel(graphs, companions, config), holders)
+
+
+def _companion(holder: Repository, name: str) -> Companion:
+    blob = holder.file(name)
+    if name not in (*SETTINGS, GENAI_CONFIG):
+        return Companion.copy_of(blob)
+    check_header_size(blob.size, blob.name)
+    return Companion.of_bytes(scrubbed_file(blob.fetch().read_bytes(), blob.name))
 
 
 def described(graphs: list[Path], config: Mapping[str, Any], companions: list[str]) -> Source:

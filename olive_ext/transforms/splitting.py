@@ -10,46 +10,41 @@ from olive_ext.common.documents import Size, dump_json
 from olive_ext.common.units import format_size
 from olive_ext.errors import OliveExtError
 from olive_ext.formats.companions import Companion
-from olive_ext.formats.memory import PREFILL_CHUNK, USUAL_CONTEXT, Needs
+from olive_ext.formats.memory import USUAL_CONTEXT
+from olive_ext.formats.spec import STAGES, STAGES_FORMAT
 from olive_ext.graph.genai import recorded_decoder
-from olive_ext.graph.precision import is_float16
 from olive_ext.layerwise.stages import Layers
-from olive_ext.providers import DIRECTML
-from olive_ext.runtime.folder import NO_STAGES_ON_DIRECTML, STAGES, STAGES_FORMAT
+from olive_ext.providers.table import CANNOT_SPLIT, Provider
 from olive_ext.transforms.base import SINGLE, Context, LazyModel, Transform
 
 
 class Splitter:
-    def __init__(self, lazy_model: LazyModel, context: int | None, batch: int) -> None:
+    def __init__(self, lazy_model: LazyModel, provider: Provider, context: int | None, batch: int) -> None:
         if SINGLE not in lazy_model.graphs:
             raise OliveExtError("Only a single decoder can be split. Build it without 'decoder_pair'.")
-        model = lazy_model.graphs[SINGLE]
-        self.layers, self._config, self._batch = Layers(model), lazy_model.attributes, batch
-        self.section = recorded_decoder(model) or {}
-        self.context = context or min(self.section["context_length"], USUAL_CONTEXT)
-        self._item = 2 if is_float16(model) else 4
+        model, spec = lazy_model.graphs[SINGLE], lazy_model.spec(provider)
+        self.layers, self.section = Layers(model, spec.graphs[0]), recorded_decoder(model) or {}
+        self._provider, self._batch, self.context = provider, batch, context or min(spec.context, USUAL_CONTEXT)
 
-    def need(self, start: int, stop: int) -> int:
-        load = self.layers.load(start, stop)
-        return Needs.of(self._config, load.weights, self._batch * load.cache, self._item).total(
-            self.context, PREFILL_CHUNK
-        )
+    def need(self, start: int, stop: int, provider: Provider | None = None) -> int:
+        return self.layers.memory(start, stop).estimate(provider or self._provider, self.context, self._batch).total
 
-    def ranges(self, budgets: Sequence[int]) -> list[tuple[int, int]]:
+    def ranges(self, budgets: Sequence[int], providers: Sequence[Provider] = ()) -> list[tuple[int, int]]:
         """Each stage takes the layers that fit, and leaves at least one for each stage after it."""
         count, found, start = self.layers.count, [], 0
         if len(budgets) > count:
             raise OliveExtError(f"A model of {count} layers cannot be cut into {len(budgets)} stages.")
         for index, budget in enumerate(budgets):
+            provider = providers[index] if providers else None
             most = count - (len(budgets) - index - 1)
             stop = most if most == count else start + 1
-            if (need := self.need(start, stop)) > budget:
+            if (need := self.need(start, stop, provider)) > budget:
                 raise OliveExtError(
                     f"Stage {index} needs {format_size(need)} for layers {start} to {stop - 1} and {self.context} "
                     f"tokens of cache, and its budget is {format_size(budget)}. "
                     "Raise a budget, add a device, or set a shorter 'context'."
                 )
-            while stop < most and self.need(start, stop + 1) <= budget:
+            while stop < most and self.need(start, stop + 1, provider) <= budget:
                 stop += 1
             found.append((start, stop))
             start = stop
@@ -75,13 +70,13 @@ class StreamingSplitModel(Transform):
 
     def apply(self, model: Checkpoint | LazyModel, context: Context) -> LazyModel:
         lazy_model = self.needs_onnx(model)
-        if context.provider is DIRECTML:
-            raise OliveExtError(NO_STAGES_ON_DIRECTML)
-        splitter, stages = Splitter(lazy_model, self.context, self.batch), []
+        if not context.provider.splittable:
+            raise OliveExtError(CANNOT_SPLIT)
+        splitter, stages = Splitter(lazy_model, context.provider, self.context, self.batch), []
         graphs = {}
         for index, (start, stop) in enumerate(splitter.ranges(self.budgets)):
             graphs[f"stage_{index}"] = splitter.layers.stage(start, stop)
-            weights = splitter.layers.load(start, stop).weights
+            weights = splitter.layers.memory(start, stop).weights
             stages.append({"filename": f"stage_{index}.onnx", "layers": stop - start, "weight_bytes": weights})
             context.notes.append(
                 f"Stage {index}: layers {start} to {stop - 1}, {format_size(splitter.need(start, stop))} "

@@ -6,7 +6,7 @@ from typing import BinaryIO
 
 from olive_ext.common.files import stamp
 from olive_ext.errors import OliveExtError
-from olive_ext.formats.manifest import relative_name
+from olive_ext.formats.paths import relative_name
 
 
 class Blob(ABC):

@@ -10,7 +10,7 @@ from onnx_ir.passes import common as ir_passes
 
 from olive_ext.common.documents import explain_impostor
 from olive_ext.errors import OliveExtError
-from olive_ext.weights import wire
+from olive_ext.formats import wire
 from olive_ext.weights.blob import Blob
 from olive_ext.weights.recipe import InMemory, Recipe, Stored
 from olive_ext.weights.skeleton import SMALL_TENSOR, Weight

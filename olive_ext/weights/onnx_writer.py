@@ -10,7 +10,8 @@ import onnx
 
 from olive_ext.common.files import content_digest, flush_to_disk
 from olive_ext.common.units import GIB, MIB
-from olive_ext.weights import wire, writer
+from olive_ext.formats import wire
+from olive_ext.weights import writer
 from olive_ext.weights.recipe import Recipe
 from olive_ext.weights.skeleton import SMALL_TENSOR, Skeleton, token_of
 from olive_ext.weights.writer import Effort, Place

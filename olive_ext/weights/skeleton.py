@@ -56,15 +56,6 @@ def placeholder(name: str, recipe: Recipe, token: str) -> onnx.TensorProto:
     return tensor
 
 
-def subgraphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """The graph and every graph inside it."""
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            for inner in [attribute.g] if attribute.type == onnx.AttributeProto.GRAPH else attribute.graphs:
-                yield from subgraphs(inner)
-
-
 @dataclass
 class Skeleton:
     """A model's protobuf message, with tokens where the weights would be, for tools that take messages."""

@@ -9,12 +9,12 @@ from tempfile import TemporaryDirectory
 from olive_ext.common.console import progress, say
 from olive_ext.errors import OliveExtError, some
 from olive_ext.formats.manifest import MANIFEST
-from olive_ext.formats.output_folder import ModelFolder
+from olive_ext.formats.output_folder import OutputFolder
 from olive_ext.hardware.machine import cores
 from olive_ext.hardware.usage import measured
 from olive_ext.preflight.needs import fit_build
 from olive_ext.preflight.plan import Plan, Shared, make_plan
-from olive_ext.providers import Provider
+from olive_ext.providers.table import Provider
 from olive_ext.transforms.base import Context
 from olive_ext.transforms.registry import Step
 from olive_ext.transforms.source import Source
@@ -79,11 +79,11 @@ class Builder:
     def refuse_clashes(self, plan: Plan, path: Path) -> None:
         data_name = plan.layout.storage.data_name
         names = [*plan.graph_names, *plan.lazy_model.companions, *([data_name] if data_name else [])]
-        ModelFolder(path).refuse_clashes(names, [blob.path for blob in plan.inputs if blob.path])
+        OutputFolder(path).refuse_clashes(names, [blob.path for blob in plan.inputs if blob.path])
 
     def build(self, source: Source, plan: Plan, path: Path, *, final: bool) -> Built:
         """Write `plan` into `path`, which the caller holds, unless it is there already."""
-        folder = ModelFolder(path)
+        folder = OutputFolder(path)
         self.refuse_clashes(plan, path)
         reused = self.is_current(source, plan, path)
         if not reused:
@@ -99,14 +99,18 @@ class Builder:
         key, names = self.key(source, plan), folder.files()
         if self.cache and not reused:
             label = f"{source.location}: {', '.join(result.step.type for result in plan.passes)}"
-            self.cache.remember(path, key, [*names, MANIFEST], label, {})
+            try:
+                self.cache.remember(path, key, [*names, MANIFEST], label, {})
+            except OSError as error:  # the model is in place, and the exit code tells of the model alone
+                say(f"The cache has no record of this build, so the next run will make it again: {error}")
         return Built(plan, path, key, sum((path / name).stat().st_size for name in names), reused)
 
-    def _write(self, plan: Plan, folder: ModelFolder) -> None:
+    def _write(self, plan: Plan, folder: OutputFolder) -> None:
         effort = fit_build(plan, folder.path, self.max_memory)
         with folder.staging(plan.lazy_model.companions) as staging:
             with progress("Writing weights", sum(recipe.nbytes for recipe in plan.layout.recipes)) as advance:
                 digests = plan.layout.write(staging, effort, advance)
             if changed := [blob.name for blob in plan.inputs if blob.has_changed()]:
                 raise OliveExtError(f"{some(changed)} changed during the build. Run again once it is complete.")
-            folder.commit(digests, {"provider": self.provider.name})
+            spec = plan.spec.model_copy(update={"weight_files": (*plan.spec.weight_files, *digests)})
+            folder.commit(digests, {"provider": self.provider.name, "spec": spec.model_dump(mode="json")})

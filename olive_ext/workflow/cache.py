@@ -78,7 +78,8 @@ class Cache:
         record = self._read(self._record(folder))
         if record.get("key") != key or stamps(folder, list(record["stamps"])) != record["stamps"]:
             return None
-        self._record(folder).touch()
+        with suppress(OSError):  # a read-only cache
+            self._record(folder).touch()
         return dict(record["facts"])
 
     def remember(self, folder: Path, key: str, names: list[str], label: str, facts: dict[str, Any]) -> None:

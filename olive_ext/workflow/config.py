@@ -10,7 +10,7 @@ from typing import Any
 
 from olive_ext.common.units import parse_size
 from olive_ext.errors import OliveExtError, nearest
-from olive_ext.providers import CPU, CUDA, Provider, provider_named
+from olive_ext.providers.table import CPU, CUDA, Provider, provider_named
 from olive_ext.transforms.registry import TRANSFORMS, Step, make_transform
 from olive_ext.transforms.source import Source, source_at
 from olive_ext.transforms.splitting import StreamingSplitModel

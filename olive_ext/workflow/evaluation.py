@@ -13,13 +13,13 @@ import onnx_ir as ir
 from olive_ext.checkpoints.repository import files_used
 from olive_ext.common.files import locked
 from olive_ext.errors import OliveExtError
+from olive_ext.formats.spec import STAGES
 from olive_ext.graph.genai import recorded_decoder
 from olive_ext.hardware.machine import cores
 from olive_ext.layerwise import quality, texts
 from olive_ext.layerwise.calibration import CALIBRATED_ON
 from olive_ext.layerwise.stages import rejoined
-from olive_ext.providers import CPU
-from olive_ext.runtime.folder import STAGES
+from olive_ext.providers.table import CPU
 from olive_ext.transforms.base import SINGLE, Context, LazyModel
 from olive_ext.transforms.conversion import StreamingOnnxConversion
 from olive_ext.transforms.optimization import StreamingOrtTransformersOptimization

@@ -7,7 +7,7 @@ from typing import Any
 
 from olive_ext.common.versions import library_versions
 from olive_ext.formats.footprint import EXTRA, FORMAT, Node
-from olive_ext.formats.manifest import content_of
+from olive_ext.formats.manifest import Manifest
 from olive_ext.hardware.identity import this_machine
 from olive_ext.hardware.usage import Usage
 from olive_ext.transforms.registry import Step
@@ -29,7 +29,7 @@ def input_node(model_id: str, workflow: Workflow, revision: str | None) -> Node:
 
 
 def place_of(model: Source) -> dict[str, str | None]:
-    return {"path": model.location, "content": content_of(Path(model.location))}
+    return {"path": model.location, "content": Manifest.of(Path(model.location)).content}
 
 
 def label_of(steps: Sequence[Step]) -> str:

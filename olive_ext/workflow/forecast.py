@@ -8,9 +8,9 @@ from olive_ext.checkpoints.checkpoint import Checkpoint
 from olive_ext.checkpoints.repository import files_used
 from olive_ext.common.units import MIB
 from olive_ext.errors import OliveExtError
+from olive_ext.hardware.devices import Device
 from olive_ext.hardware.disk import disk_shortfalls
 from olive_ext.hardware.gpus import find_gpus
-from olive_ext.hardware.machine import memory_supplies
 from olive_ext.hardware.usage import resident_bytes
 from olive_ext.preflight.needs import build_need, memory_shortfall, memory_supply
 from olive_ext.preflight.report import PassNeed, Report
@@ -75,7 +75,9 @@ def _memory_problems(report: Report) -> list[str]:
     ]
 
 
-def preflight(workflow: Workflow, builder: Builder, context: int | None = None, batch: int = 1) -> Report:
+def preflight(
+    workflow: Workflow, builder: Builder, context: int | None = None, batch: int = 1, device_id: int | None = None
+) -> Report:
     """Reads configs and headers, and writes nothing. Streaming passes after a stock one are checked again in turn."""
     report = Report(memory_supply(workflow.max_memory), find_gpus() if workflow.provider.is_gpu else [])
     engine = OLIVE_IMPORT if workflow.needs_engine and "olive.engine" not in sys.modules else 0
@@ -109,6 +111,5 @@ def preflight(workflow: Workflow, builder: Builder, context: int | None = None, 
         report.writes.append((cache_folder(), report.download))
     report.problems = [*_memory_problems(report), *disk_shortfalls(report.writes)]
     if report.plan and len(report.plan.passes) == len(workflow.steps):
-        ram = min(memory_supplies())
-        report.running = running_need(report.plan.lazy_model, workflow.provider, ram, report.gpus, context, batch)
+        report.running = running_need(report.plan, Device(workflow.provider, device_id), context, batch)
     return report

@@ -9,7 +9,7 @@ from olive_ext.common.console import say
 from olive_ext.common.units import format_size
 from olive_ext.errors import OliveExtError
 from olive_ext.formats.footprint import EXTRA, Node, save_footprint
-from olive_ext.formats.output_folder import ModelFolder
+from olive_ext.formats.output_folder import OutputFolder
 from olive_ext.hardware.usage import peak_bytes
 from olive_ext.preflight.plan import Shared
 from olive_ext.preflight.report import Report
@@ -17,7 +17,6 @@ from olive_ext.workflow.build import Builder
 from olive_ext.workflow.cache import Cache, digest_of
 from olive_ext.workflow.config import Workflow
 from olive_ext.workflow.footprint import built_nodes, input_node, label_of
-from olive_ext.workflow.forecast import preflight
 
 
 @dataclass
@@ -36,11 +35,11 @@ def builder_for(workflow: Workflow) -> Builder:
 def forecast(workflow: Workflow, builder: Builder, context: int | None = None) -> Report:
     """For a search it covers the first candidate, which may fail like any other without ending the run."""
     try:
-        return preflight(workflow, builder, context)
+        return run_preflight(workflow, builder, context)
     except OliveExtError:
         if not workflow.is_search or len(workflow.steps) == 1:
             raise
-        return preflight(replace(workflow, steps=workflow.steps[:-1]), builder, context)
+        return run_preflight(replace(workflow, steps=workflow.steps[:-1]), builder, context)
 
 
 def admit(workflow: Workflow, builder: Builder) -> Report:
@@ -66,7 +65,7 @@ def first_node(workflow: Workflow, report: Report) -> Node:
 def run_streaming(workflow: Workflow, started: float | None = None) -> None:
     """Run a workflow of streaming passes alone. They need nothing of Olive's, whose import would double the time."""
     started, builder = started or time.time(), builder_for(workflow)
-    with ModelFolder(workflow.output).held():
+    with OutputFolder(workflow.output).held():
         report = admit(workflow, builder)
         assert report.plan is not None
         built = builder.build(workflow.source, report.plan, workflow.output, final=True)

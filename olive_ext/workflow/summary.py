@@ -14,7 +14,7 @@ from olive_ext.checkpoints.safetensors import read_safetensors
 from olive_ext.checkpoints.shards import has_weights
 from olive_ext.checkpoints.torch_archive import read_torch_archive
 from olive_ext.graph.check import provider_faults
-from olive_ext.providers import PROVIDERS
+from olive_ext.providers.table import PROVIDERS
 from olive_ext.transforms.source import source_at
 from olive_ext.weights.blob import LocalFile
 from olive_ext.weights.compare import Comparer

@@ -8,7 +8,7 @@ import onnx
 import onnxruntime
 import torch
 
-from olive_ext.weights.skeleton import subgraphs
+from olive_ext.formats.derive import subgraphs
 
 PROMPT, STEPS = 11, 9
 

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from olive_ext.formats.footprint import EXTRA, FORMAT, save_footprint
-from olive_ext.formats.manifest import content_of
-from olive_ext.formats.output_folder import ModelFolder
+from olive_ext.formats.manifest import Manifest
+from olive_ext.formats.output_folder import OutputFolder
 
 
 def stand_in(name):
-    folder = ModelFolder(Path("models", name).absolute())
+    folder = OutputFolder(Path("models", name).absolute())
     with folder.held(), folder.staging() as staging:
         (staging / "model.onnx").write_text(name)
         folder.commit({}, {"provider": "CPUExecutionProvider"})
@@ -18,7 +18,7 @@ def stand_in(name):
 def node(label, size, kl=None, speed=None, memory=None, path=None, **more):
     figures = {"size_bytes": size, "kl": kl, "tokens_per_second": speed, "memory_bytes": memory}
     path = path or stand_in(label)
-    ours = {"format": FORMAT, "label": label, "path": str(path), "content": content_of(path), **more}
+    ours = {"format": FORMAT, "label": label, "path": str(path), "content": Manifest.of(path).content, **more}
     ours["figures"] = {name: value for name, value in figures.items() if value is not None}
     return {
         "parent_model_id": "root",

@@ -1,1 +1,1 @@
-"""The commands' parameters and help. Each imports what it needs only when it runs."""
+"""One file for each command. Heavy imports stand inside the functions, which keeps `--help` quick."""

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from olive_ext.graph.emit import MICROSOFT, Emitter, operator_of, recipe_of
 from olive_ext.graph.fuse import ROTARY
 from olive_ext.graph.quantization.sites import Site
-from olive_ext.providers import Provider
+from olive_ext.providers.table import Provider
 from olive_ext.quant.blockwise import QuantizedWeight, Stacked
 from olive_ext.quant.prequantized import Repacked
 from olive_ext.weights.layout import joined

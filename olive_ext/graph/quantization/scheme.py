@@ -10,7 +10,7 @@ import onnx_ir as ir
 from olive_ext.graph.genai import recorded_decoder
 from olive_ext.graph.quantization.fold_scales import readers_of_norm
 from olive_ext.graph.quantization.sites import Site, find_heads
-from olive_ext.providers import Provider
+from olive_ext.providers.table import Provider
 from olive_ext.quant.balance import Balance
 from olive_ext.quant.blockwise import BLOCK_SIZES, QuantizedWeight, QuantSpec, Rounded
 from olive_ext.quant.prequantized import Repacked, group_coded

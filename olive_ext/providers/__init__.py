@@ -1,0 +1,1 @@
+"""What differs between execution providers, as data."""

@@ -1,0 +1,46 @@
+"""A small config for every family and feature."""
+
+
+def rope(kind, **settings):
+    return {"rope_scaling": {"rope_type": kind, **settings}}
+
+
+def long_rope(pairs):
+    factors = {"short_factor": [1 + 0.1 * i for i in range(pairs)], "long_factor": [2.0 + i for i in range(pairs)]}
+    return {"rope_scaling": {"type": "longrope", **factors}, "original_max_position_embeddings": 14}
+
+
+TRAINED = {"original_max_position_embeddings": 16}
+GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 5}
+
+
+CASES = {
+    "llama": ("llama", {}),
+    "llama-full-heads-tied": ("llama", {"num_key_value_heads": 4, "tie_word_embeddings": True}),
+    "llama-biases-odd-sizes": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 24, "vocab_size": 323}),
+    "llama-narrow-heads": ("llama", {"head_dim": 12, "hidden_act": "gelu"}),
+    "llama-linear": ("llama", {"rope_theta": 1e6} | rope("linear", factor=4.0)),
+    "llama-dynamic": ("llama", {"max_position_embeddings": 8} | rope("dynamic", factor=4.0)),
+    "llama3": ("llama", rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=2.0, **TRAINED)),
+    "mistral": ("mistral", {"sliding_window": 5, "head_dim": 32}),
+    "mistral-no-window": ("mistral", {"sliding_window": None}),
+    "qwen2-window-off": ("qwen2", {"sliding_window": 5, "use_sliding_window": False, "max_window_layers": 0}),
+    "qwen2-window": ("qwen2", {"sliding_window": 5, "use_sliding_window": True, "max_window_layers": 1}),
+    "qwen2-yarn": ("qwen2", rope("yarn", factor=4.0, **TRAINED)),
+    "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
+    "phi3": ("phi3", {"sliding_window": 7, "original_max_position_embeddings": 64}),
+    "phi3-longrope": ("phi3", long_rope(8)),
+    "phi4-partial-longrope": ("phi3", {"partial_rotary_factor": 0.75} | long_rope(6)),
+    "phi4-partial": (
+        "phi3",
+        {"partial_rotary_factor": 0.5, "hidden_size": 128, "original_max_position_embeddings": 64},
+    ),
+    "gemma": ("gemma", {"head_dim": 32, "num_key_value_heads": 1}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", GEMMA | {"sliding_window_pattern": 2} | rope("linear", factor=8.0)),
+    "granite": (
+        "granite",
+        {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "attention_multiplier": 0.1, "logits_scaling": 8.0},
+    ),
+    "smollm3": ("smollm3", {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 5}),
+}

@@ -1,0 +1,107 @@
+"""Stages give the whole model's logits, and are cut by their budgets."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+
+from olive_ext.common.units import GIB, MIB
+from olive_ext.errors import OliveExtError
+from olive_ext.hardware.gpus import Gpu
+from olive_ext.preflight import report
+from olive_ext.runtime import Model, devices
+from olive_ext.runtime.folder import read_folder
+from olive_ext.workflow.run import builder_for
+from olive_ext.workflow.summary import summarize
+from support import checkpoints
+from support.workflows import CONVERT, HALF, OPTIMIZE, QUANTIZE, build, command, run, workflow_of
+
+
+def split(count, **options):
+    return {"type": "StreamingSplitModel", "budgets": ["1GiB"] * count, **options}
+
+
+def logits(folder, **placing):
+    backend, ids = Model(folder, **placing)._backend, np.arange(3, 30)[None]
+    backend.resize(1, 40, ())
+    steps = [(ids[:, :20], 20), *((ids[:, index, None], index + 1) for index in range(20, 27))]
+    return np.concatenate([backend.run(0, piece, np.array([length]), None).copy() for piece, length in steps])
+
+
+@pytest.mark.parametrize("count", [2, 3])
+@pytest.mark.parametrize(
+    ("family", "passes", "provider"),
+    [
+        ("llama", [CONVERT], "CPU"),
+        ("qwen2", [CONVERT | {"inputs_embeds": True}, OPTIMIZE, QUANTIZE], "CPU"),
+        ("qwen3", [CONVERT, HALF, QUANTIZE], "CUDA"),
+        ("gemma2", [CONVERT, OPTIMIZE], "CUDA"),
+    ],
+)
+def test_stages_give_the_whole_models_logits(family, passes, provider, count):
+    made = checkpoints.make("source", family, num_hidden_layers=4, head_dim=16, tie_word_embeddings=True)
+    whole = build(made.path, *passes, provider=provider, output="whole")
+    staged = build(made.path, *passes, split(count), provider=provider)
+    assert len(list(staged.glob("*.onnx"))) == count and not (staged / "genai_config.json").exists()
+    np.testing.assert_array_equal(logits(staged, devices=["cpu"] * count), logits(whole))
+
+
+def test_a_built_folder_is_split_by_budgets_and_served_in_batches(quantized, long_llama):
+    tight = read_folder(quantized).needs.total(640, 128) - 200_000
+    staged = build(quantized, split(2, budgets=[tight, "1GiB"]))
+    stages = read_folder(staged).stages
+    assert stages[0].needs.total(640, 128) <= tight and stages[0].needs.cache == 2 * stages[1].needs.cache
+
+    def answers(folder):
+        model = Model(folder, max_batch=4)
+        started = [model.stream([5] * length, max_tokens=length, log_probs=True) for length in (3, 140, 9, 30, 4)]
+        return model.max_batch, [one.wait().log_probs for one in started]
+
+    assert answers(staged) == answers(quantized)
+    assert summarize(str(staged))["size_bytes"] <= sum(file.stat().st_size for file in staged.iterdir())
+    scores = [command("olive-ext", "evaluate", f, "--tokens", 300, "--json").stdout for f in (staged, quantized)]
+    assert json.loads(scores[0]) == json.loads(scores[1])
+
+
+def test_what_cannot_be_split_or_placed_is_refused(long_llama):
+    for passes, message in (
+        ([CONVERT, split(2, budgets=["1GiB", "9MiB"])], r"Stage 1 needs .* its budget is 9\.0 MiB"),
+        ([CONVERT, split(4)], "3 layers cannot be cut into 4"),
+        ([CONVERT, split(1)], "'budgets'"),
+        ([CONVERT, split(2), QUANTIZE], "Make the split the last pass"),
+        ([CONVERT | {"decoder_pair": True}, split(2)], "single decoder"),
+    ):
+        with pytest.raises(OliveExtError, match=message):
+            build(long_llama.path, *passes)
+    with pytest.raises(OliveExtError, match="DirectML cannot run a stage"):
+        run("llama_v2_dml", long_llama.path, split="1GiB,1GiB")
+    staged = run("llama_v2_cuda", long_llama.path, split="1GiB,1GiB")
+    for chosen, message in (
+        ("cpu", "1 devices were named"),
+        ("dml:0,dml:1", "DirectML cannot run a stage"),
+        ("cuda:0,cpu", "CUDA"),
+        ("cpu,gpu 1", "is not a device"),
+    ):
+        done = command("olive-ext", "generate", staged, "-p", "a", "--devices", chosen)
+        assert done.returncode == 1 and message in done.stderr
+
+
+def test_stages_on_one_device_are_counted_together(quantized, monkeypatch):
+    staged = read_folder(build(quantized, split(2)))
+    enough_for_one = max(stage.needs.on("cpu").total(640, 128) for stage in staged.stages)
+    monkeypatch.setattr(devices, "memory_supplies", lambda: [devices.Supply(enough_for_one, "RAM")])
+    with pytest.raises(OliveExtError, match="RAM has"):
+        Model(staged, devices="cpu,cpu", context=640)
+
+
+@pytest.mark.parametrize(("cards", "expected"), [(2, "cuda:0,cuda:1"), (1, "cuda:0,cpu")])
+def test_the_preflight_proposes_a_split_that_builds(long_llama, monkeypatch, cards, expected):
+    workflow, asked = workflow_of("llama_v2_cuda", long_llama.path), {"context": 640, "batch": 1000}
+    gpus = [Gpu(index, "NVIDIA", "Card", 360 * MIB, None) for index in range(cards)]
+    monkeypatch.setattr(report, "find_gpus", lambda: gpus)
+    monkeypatch.setattr(report, "memory_supplies", lambda: [report.Supply(GIB, "RAM")])
+    verdict = report.run_preflight(workflow, builder_for(workflow), **asked).running.verdict
+    assert f"`--devices {expected}`" in verdict
+    first, _ = read_folder(run("llama_v2_cuda", long_llama.path, split=re.search(r"--split (\S+)`", verdict)[1])).stages
+    assert first.needs.total(640, 128) + 999 * 640 * first.needs.cache < 360 * MIB
