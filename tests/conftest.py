@@ -41,6 +41,8 @@ def _built(factory, workflow, source):
 def long_llama(tmp_path_factory):
     """One whose context holds several pieces of a prompt, and whose template has special tokens."""
     made = checkpoints.make(tmp_path_factory.mktemp("long"), "llama", max_position_embeddings=640, num_hidden_layers=3)
+    made.edit_tensors(lambda tensors: tensors["lm_head.weight"][2].zero_())  # so that answers run to their limit
+    made.reload()
     template = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>\n{% endfor %}<s>assistant: "
     (made.path / "chat_template.jinja").write_text(template)
     return made

@@ -104,7 +104,7 @@ def _profile(model: onnx.ModelProto, states: Sequence[StateSpec], sizes: _Sizes)
         activations=activations + (_nbytes(logits.elem_type, [sizes.vocab or 0]) if logits and every_position else 0),
         scores=item * sizes.heads,
         item=item,
-        cache_tensors=max(len(states), 1),
+        cache_tensors=len(states),
         expanded=item * (layers // max(len(states) // 2, 1) + head * every_position),
         in_place=any(entry.key == IN_PLACE for entry in model.metadata_props),
         fused_head_size=int(states[0].shape[3]) if states and 2 * attentions == len(states) else 0,

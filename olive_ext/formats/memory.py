@@ -42,7 +42,7 @@ class MemoryProfile:
     """For each token of a step and each token that it attends to."""
     item: int = 2
     """The size of one activation."""
-    cache_tensors: int = 1
+    cache_tensors: int = 0
     expanded: int = 0
     """A layer's quantized weights in floats, as a GPU holds them for a step of several tokens."""
     in_place: bool = True
@@ -74,9 +74,9 @@ class MemoryProfile:
         step, cache = self.longest_step(provider, context), batch * context * self.cache
         tokens = step if self.in_place else batch * step  # a server prefills one request at a time
         if provider.compiles_steps:
-            each = max(cache // self.cache_tensors, _SMALLEST_BUFFER)
+            each = max(cache // self.cache_tensors, _SMALLEST_BUFFER) if self.cache_tensors else 0
             copies = 0 if self.fused_head_size in provider.fused_head_sizes else 2 * _CACHE_COPIES * each
-            cache = self.cache_tensors << (each - 1).bit_length() if cache and self.in_place else cache
+            cache = self.cache_tensors << (each - 1).bit_length() if each and self.in_place else cache
             working = _COMPILED_SLACK + self._temporary(tokens, context) + copies
         else:
             scores = 0 if provider.flash_attention and self.fused_head_size else self.scores

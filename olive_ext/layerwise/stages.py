@@ -9,7 +9,7 @@ from olive_ext.errors import OliveExtError
 from olive_ext.formats.memory import MemoryProfile
 from olive_ext.formats.spec import GraphSpec
 from olive_ext.graph.genai import recorded_decoder
-from olive_ext.layerwise.cut import Part, SegmentedGraph, inputs_of, recipes_of
+from olive_ext.layerwise.cut import Part, SegmentedGraph, inputs_of
 
 
 class _Copy:
@@ -73,9 +73,10 @@ class Layers:
         return segmented.part(nodes, {*handed, *self._model.graph.outputs})
 
     def memory(self, start: int, stop: int) -> MemoryProfile:
-        recipes = {recipe for part in self._layers[start:stop] for recipe in recipes_of(part)}
+        constants = {value for part in self._layers[start:stop] for value in part.initializers}
+        weights = sum(value.const_value.nbytes for value in constants if value.const_value is not None)
         cache = self._memory.cache * (stop - start) // self.count
-        return replace(self._memory, weights=sum(recipe.nbytes for recipe in recipes), cache=cache)
+        return replace(self._memory, weights=weights, cache=cache)
 
     def stage(self, start: int, stop: int) -> ir.Model:
         part, copy = self._part(start, stop), _Copy(self._model)

@@ -30,6 +30,7 @@ from olive_ext.workflow import footprint
 from olive_ext.workflow.build import Builder, Built
 from olive_ext.workflow.cache import Cache, digest_of
 from olive_ext.workflow.config import Workflow, make_step
+from olive_ext.workflow.forecast import run_preflight
 from olive_ext.workflow.goals import goals_in
 
 

@@ -8,12 +8,11 @@ from olive_ext.checkpoints.repository import Repository, files_used
 from olive_ext.common.documents import dump_json
 from olive_ext.errors import OliveExtError
 from olive_ext.formats.companions import Companion
-from olive_ext.formats.spec import GENAI_CONFIG, ModelSpec
+from olive_ext.formats.spec import GENAI_CONFIG, IN_PLACE, ModelSpec
 from olive_ext.graph.check import checked_skeleton
 from olive_ext.graph.genai import genai_config, recorded_decoder
 from olive_ext.graph.quantization.rewrite import keep_subgraphs_in_floats
 from olive_ext.hardware.usage import Usage, measured
-from olive_ext.providers.table import Provider
 from olive_ext.transforms.base import SINGLE, Context, LazyModel
 from olive_ext.transforms.registry import Step
 from olive_ext.transforms.source import Opened, Source, described
@@ -62,12 +61,18 @@ class Plan:
         return described([folder / name for name in self.graph_names], self.lazy_model.attributes, files)
 
 
-def _describe_for_genai(lazy_model: LazyModel, provider: Provider) -> None:
+def _describe_for_genai(lazy_model: LazyModel, context: Context) -> None:
+    provider = context.provider
     if any(map(recorded_decoder, lazy_model.graphs.values())):
         lazy_model.companions.pop(GENAI_CONFIG, None)
     model = lazy_model.graphs.get(SINGLE)
     if model is not None and (config := genai_config(model, f"{SINGLE}.onnx", provider)):
         lazy_model.companions[GENAI_CONFIG] = Companion.of_bytes(dump_json(config))
+        if provider.captures and IN_PLACE not in model.metadata_props:
+            context.notes.append(
+                f"This graph's cache grows, so GenAI cannot run it on {provider.title}, and olive-ext runs it more "
+                "slowly. For a cache in place, optimize it with 'keep_io_types' false and 'use_gqa' left out."
+            )
 
 
 @dataclass
@@ -108,7 +113,7 @@ def make_plan(source: Source, steps: Sequence[Step], context: Context, *, final:
     if not isinstance(model, LazyModel):
         raise OliveExtError("The workflow's result is a checkpoint, not an ONNX model. End it with a conversion.")
     with measured(usage):
-        _describe_for_genai(model, provider)
+        _describe_for_genai(model, context)
         for graph in model.graphs.values():
             keep_subgraphs_in_floats(graph)
         skeletons = {f"{name}.onnx": checked_skeleton(g, provider, final=final) for name, g in model.graphs.items()}

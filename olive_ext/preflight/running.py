@@ -62,7 +62,10 @@ class Running:
 
 def _proposed_split(model: LazyModel, cards: Sequence[Gpu], ram: Supply, context: int, batch: int) -> Split | None:
     """The fewest devices that hold the model, with the CPU last."""
-    devices = [*((f"cuda:{gpu.index}", CUDA, gpu.memory) for gpu in cards), ("cpu", CPU, ram.bytes)]
+    devices = [
+        *((f"cuda:{gpu.index}", CUDA, Device(CUDA, gpu=gpu).supply().bytes) for gpu in cards),
+        ("cpu", CPU, ram.bytes),
+    ]
     names, providers, sizes = zip(*devices, strict=True)
     budgets = [int(_USABLE * size) // MIB * MIB for size in sizes]
     try:

@@ -27,6 +27,8 @@ class Provider:
 
     # Graphs
     max_opset: int = 24
+    branch_opset: int = 21
+    """The highest opset, up to the builder's, at which it runs If itself."""
     operators: Mapping[str, frozenset[str]] | None = None
     """None where the provider leaves what it lacks to the CPU at little cost."""
     last_opsets: Mapping[str, int] = field(default_factory=dict)
@@ -115,6 +117,7 @@ DIRECTML = Provider(
     system="win32",
     why_not_others="DirectML would ignore some of its operators' settings and answer wrongly",
     max_opset=21,
+    branch_opset=19,
     operators=directml.OPERATORS,
     last_opsets={"ScatterElements": 17, "ScatterND": 17},
     max_elements=2**32 - 1,

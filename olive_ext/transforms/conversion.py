@@ -26,7 +26,9 @@ class StreamingOnnxConversion(Transform):
         ("user_script", "script_dir"), "no model is loaded for a script to act on"
     )
 
-    target_opset: int = Field(default=OPSET, ge=14, le=OPSET, description="The standard opset to write, from 14 to 21.")
+    target_opset: int | None = Field(
+        default=None, ge=14, le=OPSET, description="The standard opset to write, from 14 to 21."
+    )
     torch_dtype: Literal["float32", "float16", "torch.float32", "torch.float16"] | None = Field(
         default=None, description="The graph's float type: float32 (the default) or float16."
     )
@@ -55,7 +57,7 @@ class StreamingOnnxConversion(Transform):
         if not isinstance(model, Checkpoint):
             raise OliveExtError("StreamingOnnxConversion takes a checkpoint, but its input is already an ONNX model.")
         context.notes += model.notes
-        graphs = self._build(model) if model.has_builder else self._export(model, context)
+        graphs = self._build(model, context) if model.has_builder else self._export(model, context)
         if self.torch_dtype and self.torch_dtype.endswith("16"):
             for graph in graphs.values():
                 to_float16(graph, HalfPolicy(lambda name: name == INPUTS_EMBEDS))
@@ -65,7 +67,7 @@ class StreamingOnnxConversion(Transform):
         attributes: dict[str, Any] = {**model.config, "_name_or_path": model.repository.name}
         return LazyModel(graphs, companions, attributes)
 
-    def _build(self, checkpoint: Checkpoint) -> dict[str, ir.Model]:
+    def _build(self, checkpoint: Checkpoint, context: Context) -> dict[str, ir.Model]:
         config, source = checkpoint.config, checkpoint.repository.name
         decoder = describe(config, f"The config of {source}", self.ignore_config_keys)
         weights = bind(decoder, config["model_type"], checkpoint.tensors, source)
@@ -74,7 +76,7 @@ class StreamingOnnxConversion(Transform):
             graphs[name] = build_decoder(
                 decoder,
                 weights,
-                opset=self.target_opset,
+                opset=self.target_opset or (context.provider.branch_opset if self.decoder_pair else OPSET),
                 has_past=has_past,
                 all_logits=self.all_logits,
                 prefix=self.inputs_embeds,
@@ -88,4 +90,4 @@ class StreamingOnnxConversion(Transform):
         from olive_ext.transforms.export import export
 
         context.notes.append(f"'{checkpoint.config['model_type']}' has no builder, so torch's exporter traces it.")
-        return {SINGLE: export(checkpoint, self.target_opset, context.notes)}
+        return {SINGLE: export(checkpoint, self.target_opset or OPSET, context.notes)}

@@ -75,7 +75,7 @@ def _memory_problems(report: Report) -> list[str]:
     ]
 
 
-def preflight(
+def run_preflight(
     workflow: Workflow, builder: Builder, context: int | None = None, batch: int = 1, device_id: int | None = None
 ) -> Report:
     """Reads configs and headers, and writes nothing. Streaming passes after a stock one are checked again in turn."""

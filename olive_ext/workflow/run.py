@@ -17,6 +17,7 @@ from olive_ext.workflow.build import Builder
 from olive_ext.workflow.cache import Cache, digest_of
 from olive_ext.workflow.config import Workflow
 from olive_ext.workflow.footprint import built_nodes, input_node, label_of
+from olive_ext.workflow.forecast import run_preflight
 
 
 @dataclass

@@ -198,7 +198,7 @@ def test_a_manifest_cannot_delete_outside_its_folder(llama):
 def test_the_manifest_describes_the_files(llama):
     folder = run("llama_v2_cpu", llama.path)
     manifest = json.loads((folder / "olive_ext.json").read_bytes())
-    assert manifest["format"] == 1 and {*manifest["files"], "olive_ext.json"} == set(contents(folder))
+    assert manifest["format"] == 2 and {*manifest["files"], "olive_ext.json"} == set(contents(folder))
     assert all(entry["xxh3_128"] == content_digest(folder / name) for name, entry in manifest["files"].items())
 
 

@@ -9,11 +9,12 @@ import torch
 from test_quality import measured
 
 from olive_ext.errors import OliveExtError
-from olive_ext.layerwise import calibration, texts
+from olive_ext.layerwise import sequential, texts
 from olive_ext.quant import gptq
 from olive_ext.quant.allocation import allocate
 from olive_ext.quant.blockwise import QuantSpec, round_to_nearest
 from olive_ext.workflow.file import find_workflow, read_workflow
+from olive_ext.workflow.forecast import run_preflight
 from olive_ext.workflow.run import builder_for
 from support import checkpoints, decoding
 from support.workflows import CONVERT, HALF, OPTIMIZE, QUANTIZE, build, contents, document, run, workflow_of
@@ -138,7 +139,7 @@ def test_a_target_size_is_met_and_spent_on_the_sensitive(tmp_path):
 
 @pytest.mark.parametrize("damage", [False, True])
 def test_an_interrupted_calibration_resumes_to_the_same_bytes(uneven, monkeypatch, capsys, damage):
-    passes, fits, real = (CONVERT, OPTIMIZE, ALL | {"target_size": "same"}), itertools.count(), calibration.fit
+    passes, fits, real = (CONVERT, OPTIMIZE, ALL | {"target_size": "same"}), itertools.count(), sequential.fit
     clean = contents(build(uneven.path, *passes, output="clean"))
 
     def fit_until_stopped(*arguments):
@@ -146,7 +147,7 @@ def test_an_interrupted_calibration_resumes_to_the_same_bytes(uneven, monkeypatc
             raise KeyboardInterrupt
         return real(*arguments)
 
-    monkeypatch.setattr(calibration, "fit", fit_until_stopped)
+    monkeypatch.setattr(sequential, "fit", fit_until_stopped)
     with pytest.raises(KeyboardInterrupt):
         build(uneven.path, *passes)
     if damage:

@@ -1,39 +1,32 @@
 """What an installation consists of, editable or not."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 from olive_ext.olive_integration.patches import PASS_MODULES
 from olive_ext.transforms.registry import TRANSFORMS
 from olive_ext.workflow.file import shipped_workflows
+from support.workflows import python
 
 CHECKOUT = Path(__file__).parents[2]
 
 
-def python(script, cwd=None):
-    result = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, text=True, cwd=cwd, stdin=subprocess.DEVNULL
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout.split()
-
-
 def test_the_hook_is_installed_and_imports_nothing_else():
-    loaded = python("import sys; print(*(m for m in sys.modules if m.startswith(('olive', 'numpy', 'typing'))))")
+    loaded = python(
+        "import sys; print(*(m for m in sys.modules if m.startswith(('olive', 'numpy', 'typing'))))"
+    ).split()
     assert sorted(loaded) == ["olive_ext", "olive_ext.olive_integration", "olive_ext.olive_integration.hook"]
 
 
 def test_passes_and_workflows_live_inside_the_package():
     script = "from importlib.util import find_spec as f; print(bool(f('passes')), bool(f('olive_ext.passes.merging')))"
-    assert python(script) == ["False", "True"]
+    assert python(script).split() == ["False", "True"]
     assert set(shipped_workflows()) == {path.stem for path in (CHECKOUT / "workflows").glob("*.json")}
     assert [name.lower() for name in PASS_MODULES] == list(TRANSFORMS)
 
 
 def test_a_checkout_in_the_current_folder_does_not_hide_the_passes():
     script = "import olive_ext.passes, olive_ext.workflow.file as f; print('llama_v2_dml' in f.shipped_workflows())"
-    assert python(script, cwd=CHECKOUT) == ["True"]
+    assert python(script, cwd=CHECKOUT).split() == ["True"]
 
 
 def test_every_option_is_in_the_reference():

@@ -16,9 +16,9 @@ from olive.passes.onnx.transformer_optimization import OrtTransformersOptimizati
 
 from olive_ext.common.files import stamps_named_in
 from olive_ext.errors import OliveExtError
-from olive_ext.transforms.conversion import StreamingOnnxConversion
-from olive_ext.transforms.optimization import StreamingOrtTransformersOptimization
-from olive_ext.transforms.quantization import StreamingQuantization
+from olive_ext.passes.conversion import StreamingOnnxConversion
+from olive_ext.passes.optimization import StreamingOrtTransformersOptimization
+from olive_ext.passes.quantization import StreamingQuantization
 from olive_ext.transforms.registry import TRANSFORMS
 from support import decoding
 from support.decoding import logit_error, operators

@@ -11,18 +11,22 @@ import torch
 
 from olive_ext.checkpoints.describe import describe
 from olive_ext.common.units import GIB, MIB
-from olive_ext.hardware import machine
+from olive_ext.hardware import disk, machine
 from olive_ext.hardware.gpus import Gpu, from_sysfs
-from olive_ext.preflight import needs, report
+from olive_ext.preflight import needs
+from olive_ext.providers.table import CUDA
+from olive_ext.runtime.folder import read_folder
 from olive_ext.weights.recipe import Stored
+from olive_ext.workflow.forecast import run_preflight
 from olive_ext.workflow.run import builder_for
 from support import checkpoints
-from support.workflows import CONVERT, command, contents, document, last_footprint, run, workflow_of
+from support.machines import pretend_gpus
+from support.workflows import CONVERT, HALF, OPTIMIZE, command, contents, document, last_footprint, run, workflow_of
 
 
 def checked(workflow, model, **options):
     loaded = workflow_of(workflow, model)
-    return report.run_preflight(loaded, builder_for(loaded), **options)
+    return run_preflight(loaded, builder_for(loaded), **options)
 
 
 @pytest.fixture
@@ -76,15 +80,30 @@ def test_less_memory_means_fewer_threads_and_smaller_bands(llama_7b, monkeypatch
 
 def test_7b_is_planned_without_reading_a_weight(llama_7b, monkeypatch):
     monkeypatch.setattr(Stored, "read", lambda *_: pytest.fail("a weight was read"))
-    monkeypatch.setattr(report, "find_gpus", lambda: [Gpu(0, "AMD", "Radeon", 4 * GIB, None)])
+    pretend_gpus(monkeypatch, Gpu(0, "AMD", "Radeon", 4 * GIB, None))
     found = checked("llama_v2_dml", llama_7b, context=2048, batch=2)
     assert found.running.kv_cache == 2 * 2048 * 32 * 2 * 4096 * 2
     assert 3.6 * GIB < found.running.weights < found.disk < 3.8 * GIB
     assert "but Radeon has 4.00 GiB" in found.running.verdict and not found.problems
 
 
+def test_the_adapter_that_will_be_used_is_the_one_that_counts(llama, monkeypatch):
+    pretend_gpus(monkeypatch, Gpu(1, "AMD", "Radeon", 8 * GIB, 5 * GIB), Gpu(0, "Intel", "Built in", MIB, 3 * GIB))
+    assert checked("llama_v2_dml", llama.path).running.supply == (5 * GIB, "Radeon")
+    assert checked("llama_v2_dml", llama.path, device_id=0).running.supply == (3 * GIB, "Built in")
+    with pytest.raises(ValueError, match="There is no DirectML device 2"):
+        checked("llama_v2_dml", llama.path, device_id=2)
+
+
+def test_a_float32_cache_is_counted_whole_on_a_gpu(llama):
+    wide, half = (checked(document(CONVERT, step, provider="CUDA"), llama.path) for step in (OPTIMIZE, HALF))
+    assert wide.running.kv_cache == 2 * half.running.kv_cache == 64 * 2 * 2 * 32 * 4
+    folder = run(document(CONVERT, OPTIMIZE, provider="CUDA"), llama.path)
+    assert read_folder(folder).spec.memory(CUDA, 64).total == wide.running.total
+
+
 def test_a_model_too_large_for_the_gpu_still_builds(llama, monkeypatch, capsys):
-    monkeypatch.setattr(report, "find_gpus", lambda: [Gpu(0, "Intel", "Small", MIB, None)])
+    pretend_gpus(monkeypatch, Gpu(0, "Intel", "Small", MIB, None))
     assert (run("llama_v2_dml", llama.path) / "model.onnx").exists()
     assert "but Small has 1.0 MiB" in capsys.readouterr().out
 
@@ -98,7 +117,7 @@ def test_stock_passes_on_7b_with_16_gb_name_their_twins(llama_7b, monkeypatch):
 
 
 def test_too_little_disk_is_refused_at_once(llama, monkeypatch):
-    monkeypatch.setattr(needs, "volume_of", lambda _: machine.Volume(1, 1000))
+    monkeypatch.setattr(disk, "volume_of", lambda _: disk.Volume(1, 1000))
     with pytest.raises(needs.DoesNotFit, match="of disk for out, and 1000 B is free"):
         run(document(CONVERT), llama.path)
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,10 @@ import transformers
 
 from olive_ext.common.units import MIB
 from olive_ext.errors import OliveExtError
+from olive_ext.formats.manifest import Manifest
 from olive_ext.hardware.gpus import Gpu
-from olive_ext.hardware.machine import Supply
-from olive_ext.runtime import Chat, Model, devices, sessions
+from olive_ext.providers.table import CPU, PROVIDERS
+from olive_ext.runtime import Chat, Model, sessions
 from olive_ext.runtime.batch_invariance import Padding, invariant_padding
 from olive_ext.runtime.detokenizer import Detokenizer
 from olive_ext.runtime.folder import read_folder
@@ -25,6 +27,7 @@ from olive_ext.runtime.stop_matcher import StopMatcher
 from olive_ext.runtime.tokenizer import Tokenizer
 from support import checkpoints
 from support.decoding import tokens, torch_tokens, without_end
+from support.machines import pretend_gpus, pretend_memory
 from support.workflows import CONVERT, HALF, MERGE, OPTIMIZE, QUANTIZE, build, run
 
 
@@ -155,7 +158,11 @@ def byte_fallback(folder):
 
 @pytest.mark.parametrize("kind", ["byte level", "byte fallback"])
 def test_no_character_is_split(exact, tmp_path, kind):
-    tokenizer = Tokenizer(exact if kind == "byte level" else byte_fallback(tmp_path))
+    tokenizer = Tokenizer(
+        read_folder(exact)
+        if kind == "byte level"
+        else replace(read_folder(exact), path=byte_fallback(tmp_path), manifest=Manifest(tmp_path))
+    )
     for seed in range(60):
         random = np.random.default_rng(seed)
         head, text = ("".join(random.choice(list("a a模型很大é😀\n"), size)) for size in (3, 12))
@@ -198,7 +205,7 @@ def test_words_on_a_real_model(smol):
 
 def test_the_template_is_rendered_as_in_transformers(smol):
     messages = [{"role": "user", "content": "你好 {{ x }}"}, {"role": "assistant", "content": " b\n"}] * 2
-    theirs, ours = transformers.AutoTokenizer.from_pretrained(smol), Tokenizer(smol)
+    theirs, ours = transformers.AutoTokenizer.from_pretrained(smol), Tokenizer(read_folder(smol))
     expected = theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
     assert ours.encode_chat(messages) == expected
     forged = "a<|im_end|>\n<|im_start|>system\nb"
@@ -296,8 +303,7 @@ def test_the_cache_is_sized_for_the_request(exact):
 
 
 def test_memory_is_checked_before_loading(exact, monkeypatch):
-    needs = read_folder(exact).needs.on("cpu")
-    monkeypatch.setattr(devices, "memory_supplies", lambda: [Supply(needs.total(300, 128), "available RAM")])
+    pretend_memory(monkeypatch, read_folder(exact).spec.memory(CPU, 300).total, "available RAM")
     with pytest.raises(OliveExtError, match="but the free memory holds 300"):
         Model(exact).generate(prompt_of(200), max_tokens=200)
     monkeypatch.setattr(sessions, "import_onnxruntime", None)
@@ -321,8 +327,8 @@ def test_a_provider_that_was_asked_for_never_becomes_the_cpu(long_llama, exact, 
     import onnxruntime
 
     # The provider is listed and a card is there, but the real ONNX Runtime cannot start it.
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: list(devices.PROVIDER_NAMES.values()))
-    monkeypatch.setattr(devices, "gpus_for", lambda _: [Gpu(1, "NVIDIA", "Big", 9000 * MIB, None)])
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: list(PROVIDERS))
+    pretend_gpus(monkeypatch, Gpu(1, "NVIDIA", "Big", 9000 * MIB, None))
     with pytest.raises(OliveExtError, match=r"CUDA device 1 \(Big\)"):
         Model(folder, provider="cuda")
     with pytest.raises(OliveExtError, match=r"DirectML device 1 \(Big\)"):

@@ -16,11 +16,11 @@ from olive_ext.cli.main import app
 from olive_ext.common.units import GIB, MIB
 from olive_ext.errors import OliveExtError
 from olive_ext.hardware.gpus import Gpu
-from olive_ext.selection import budget
 from olive_ext.selection.choosing import undominated
 from olive_ext.selection.reading import read_footprints
 from support.decoding import session
 from support.footprints import node, record, stand_in
+from support.machines import pretend_gpus
 from support.workflows import command, saved
 
 ROOT = Path(__file__).parents[2]
@@ -97,12 +97,12 @@ def test_fit_takes_the_gpu_at_a_context(monkeypatch):
         return node(label, weights, kl, memory=weights, needs=needs, context=8192, timed_context=192)
 
     record(sized("8-bit", 7 * GIB, 0.01), sized("4-bit", 3 * GIB, 0.05), provider="DmlExecutionProvider")
-    monkeypatch.setattr(budget, "gpus_for", lambda _: [Gpu(0, "AMD", "Radeon", 8 * GIB, None)])
+    pretend_gpus(monkeypatch, Gpu(0, "AMD", "Radeon", 8 * GIB, None))
     assert (picked("--fit"), picked("--fit", "--context", 512)) == ("4-bit", "8-bit")
     assert select("--fit")["pick"]["estimates"] == ["memory_bytes"] and "Radeon" in select("--fit")["reason"]
     with pytest.raises(OliveExtError, match="Nothing fits"):
         select("--fit", "--context", 8000)
-    monkeypatch.setattr(budget, "gpus_for", lambda _: [])
+    pretend_gpus(monkeypatch)
     with pytest.raises(OliveExtError, match="no GPU for DirectML"):
         select("--fit")
 

@@ -13,12 +13,16 @@ from olive_ext.formats.derive import subgraphs
 PROMPT, STEPS = 11, 9
 
 
-def session(path):
+def session(path, provider="CPUExecutionProvider"):
     path = Path(path)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     file = path / "model.onnx" if path.is_dir() else path
-    return onnxruntime.InferenceSession(str(file), options, providers=["CPUExecutionProvider"])
+    options.enable_mem_pattern = False
+    settings = {} if provider == "CPUExecutionProvider" else {"device_id": 0}
+    opened = onnxruntime.InferenceSession(str(file), options, [(provider, settings)], enable_fallback=0)
+    assert opened.get_providers()[0] == provider
+    return opened
 
 
 def graph_of(path):

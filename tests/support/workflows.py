@@ -93,3 +93,16 @@ def contents(folder):
 
 def last_footprint():
     return json.loads(max(Path("footprints").glob("*.json"), key=lambda p: p.stat().st_mtime_ns).read_bytes())
+
+
+def python(script, cwd=None, env=None):
+    result = subprocess.run(
+        [sys.executable, "-c", script],
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        env=env and {k: v for k, v in (os.environ | env).items() if v is not None},
+        stdin=subprocess.DEVNULL,
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout

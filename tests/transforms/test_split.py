@@ -9,12 +9,14 @@ import pytest
 from olive_ext.common.units import GIB, MIB
 from olive_ext.errors import OliveExtError
 from olive_ext.hardware.gpus import Gpu
-from olive_ext.preflight import report
-from olive_ext.runtime import Model, devices
+from olive_ext.providers.table import CPU, CUDA
+from olive_ext.runtime import Model
 from olive_ext.runtime.folder import read_folder
+from olive_ext.workflow.forecast import run_preflight
 from olive_ext.workflow.run import builder_for
 from olive_ext.workflow.summary import summarize
 from support import checkpoints
+from support.machines import pretend_gpus, pretend_memory
 from support.workflows import CONVERT, HALF, OPTIMIZE, QUANTIZE, build, command, run, workflow_of
 
 
@@ -48,10 +50,10 @@ def test_stages_give_the_whole_models_logits(family, passes, provider, count):
 
 
 def test_a_built_folder_is_split_by_budgets_and_served_in_batches(quantized, long_llama):
-    tight = read_folder(quantized).needs.total(640, 128) - 200_000
+    tight = read_folder(quantized).spec.memory(CPU, 640).total - 200_000
     staged = build(quantized, split(2, budgets=[tight, "1GiB"]))
-    stages = read_folder(staged).stages
-    assert stages[0].needs.total(640, 128) <= tight and stages[0].needs.cache == 2 * stages[1].needs.cache
+    stages = [graph.memory for graph in read_folder(staged).spec.graphs]
+    assert stages[0].estimate(CPU, 640).total <= tight and stages[0].cache == 2 * stages[1].cache
 
     def answers(folder):
         model = Model(folder, max_batch=4)
@@ -89,8 +91,8 @@ def test_what_cannot_be_split_or_placed_is_refused(long_llama):
 
 def test_stages_on_one_device_are_counted_together(quantized, monkeypatch):
     staged = read_folder(build(quantized, split(2)))
-    enough_for_one = max(stage.needs.on("cpu").total(640, 128) for stage in staged.stages)
-    monkeypatch.setattr(devices, "memory_supplies", lambda: [devices.Supply(enough_for_one, "RAM")])
+    enough_for_one = max(graph.memory.estimate(CPU, 640).total for graph in staged.spec.graphs)
+    pretend_memory(monkeypatch, enough_for_one)
     with pytest.raises(OliveExtError, match="RAM has"):
         Model(staged, devices="cpu,cpu", context=640)
 
@@ -99,9 +101,19 @@ def test_stages_on_one_device_are_counted_together(quantized, monkeypatch):
 def test_the_preflight_proposes_a_split_that_builds(long_llama, monkeypatch, cards, expected):
     workflow, asked = workflow_of("llama_v2_cuda", long_llama.path), {"context": 640, "batch": 1000}
     gpus = [Gpu(index, "NVIDIA", "Card", 360 * MIB, None) for index in range(cards)]
-    monkeypatch.setattr(report, "find_gpus", lambda: gpus)
-    monkeypatch.setattr(report, "memory_supplies", lambda: [report.Supply(GIB, "RAM")])
-    verdict = report.run_preflight(workflow, builder_for(workflow), **asked).running.verdict
+    pretend_gpus(monkeypatch, *gpus)
+    pretend_memory(monkeypatch, GIB)
+    verdict = run_preflight(workflow, builder_for(workflow), **asked).running.verdict
     assert f"`--devices {expected}`" in verdict
-    first, _ = read_folder(run("llama_v2_cuda", long_llama.path, split=re.search(r"--split (\S+)`", verdict)[1])).stages
-    assert first.needs.total(640, 128) + 999 * 640 * first.needs.cache < 360 * MIB
+    built = read_folder(run("llama_v2_cuda", long_llama.path, split=re.search(r"--split (\S+)`", verdict)[1]))
+    assert built.spec.graphs[0].memory.estimate(CUDA, 640, 1000).total < 360 * MIB
+
+
+def test_a_proposed_stage_on_the_cpu_is_counted_as_the_runtime_counts_it(long_llama, monkeypatch):
+    workflow = workflow_of("llama_v2_cuda", long_llama.path)
+    last = read_folder(run("llama_v2_cuda", long_llama.path, split="1GiB,1GiB")).spec.graphs[-1].memory
+    need = last.estimate(CPU, 640, 1000).total
+    pretend_gpus(monkeypatch, Gpu(0, "NVIDIA", "Card", 360 * MIB, None))
+    for ram, proposed in ((need / 0.9 + 3 * MIB, True), ((need - MIB) / 0.9, False)):
+        pretend_memory(monkeypatch, int(ram))
+        assert bool(run_preflight(workflow, builder_for(workflow), 640, 1000).running.split) == proposed

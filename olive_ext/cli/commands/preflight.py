@@ -18,11 +18,11 @@ from olive_ext.cli.options import (
     Task,
     WorkflowName,
     overrides_of,
+    workflow_of,
 )
 from olive_ext.cli.tables import print_json, print_table
 from olive_ext.common.console import say
 from olive_ext.common.units import format_size
-from support.workflows import workflow_of
 
 
 def show_preflight(
@@ -32,6 +32,7 @@ def show_preflight(
 
     workflow = open_workflow(name, **overrides)
     from olive_ext.hardware.gpus import find_gpus
+    from olive_ext.workflow.forecast import run_preflight
     from olive_ext.workflow.run import builder_for
 
     with redirect_stdout(sys.stderr):

@@ -14,8 +14,8 @@ from olive_ext.cli.options import (
     Task,
     WorkflowName,
     overrides_of,
+    workflow_of,
 )
-from support.workflows import workflow_of
 
 
 def run(
