@@ -13,8 +13,8 @@ from olive_ext.description import EMBEDDING, HEAD, Decoder, GatedMlp, SelfAttent
 from olive_ext.formats.spec import INPUTS_EMBEDS
 from olive_ext.graph.blocks import Attention, GeluTanh, LastToken, Norm, Rotary, length, soft_cap, steps
 from olive_ext.graph.emit import HEADROOM, WIDE, Emitter
-from olive_ext.graph.rope import rotary_operands
-from olive_ext.weights.layout import transposed
+from olive_ext.graph.rope import rotary_operands, rotated_bias_offset
+from olive_ext.weights.layout import reshaped, transposed
 from olive_ext.weights.recipe import Recipe
 from olive_ext.weights.values import Affine, Finite, cast
 
@@ -29,8 +29,10 @@ def _declare(value: Value, name: str, dtype: ir.DataType, shape: list[str | int]
 
 
 class _Builder:
-    def __init__(self, decoder: Decoder, weights: Mapping[str, Recipe], opset: int, has_past: bool) -> None:
-        self.decoder, self.weights, self.has_past = decoder, weights, has_past
+    def __init__(
+        self, decoder: Decoder, weights: Mapping[str, Recipe], opset: int, has_past: bool, centres_keys: bool
+    ) -> None:
+        self.decoder, self.weights, self.has_past, self.centres_keys = decoder, dict(weights), has_past, centres_keys
         self.graph = ir.Graph([], [], nodes=[], opset_imports={"": opset}, name="decoder")
         self.e = Emitter(self.graph)
         self.tokens = self.input("input_ids", ir.DataType.INT64, ["batch_size", "sequence_length"])
@@ -83,10 +85,21 @@ class _Builder:
         rotary = Rotary(heads, kind.head_size, 2 * len(kind.rope.frequencies))
         return rotary(self.enter(f"{module}_rotary"), x, *operands)[0]
 
+    def keys(self, module: str, x: Value, kind: SelfAttention) -> Value:
+        name, rope = f"{module}_proj.bias", kind.rope
+        plain = rope and not rope.limit and 2 * len(rope.frequencies) == kind.head_size
+        if not (self.centres_keys and name in self.weights and rope and plain) or kind.head_norms or kind.cap:
+            return self.project_heads(module, x, kind.kv_heads, kind)
+        bias = reshaped(self.recipe(name), (kind.kv_heads, kind.head_size))
+        self.weights[name] = Affine(self.recipe(name), 0.0)  # so that Q, K and V can still be packed, with one bias
+        keys = self.project_heads(module, x, kind.kv_heads, kind)
+        offset = rotated_bias_offset(self.e, rope, self.decoder.context, self.positions, f"{name}_by_head", bias)
+        return self.e("Add", keys, offset)
+
     def attention(self, index: int, kind: SelfAttention, x: Value) -> Value:
         module = f"model.layers.{index}.self_attn"
         query = self.project_heads(f"{module}.q", x, kind.heads, kind)
-        key = self.project_heads(f"{module}.k", x, kind.kv_heads, kind)
+        key = self.keys(f"{module}.k", x, kind)
         value = self.linear(f"{module}.v_proj", x)
 
         def cache_shape(places: str) -> list[str | int]:
@@ -178,6 +191,7 @@ def build_decoder(
     has_past: bool = True,
     all_logits: bool,
     prefix: bool,
+    centres_keys: bool = False,
 ) -> ir.Model:
-    graph = _Builder(decoder, weights, opset, has_past).build(all_logits, prefix)
+    graph = _Builder(decoder, weights, opset, has_past, centres_keys).build(all_logits, prefix)
     return ir.Model(graph, ir_version=IR_VERSION, producer_name="olive-ext", producer_version=__version__)

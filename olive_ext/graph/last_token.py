@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from olive_ext.formats.spec import IN_PLACE
 from olive_ext.graph.emit import Emitter, operator_of, prune
 from olive_ext.graph.fuse import SKIP_NORM
 
@@ -28,6 +29,8 @@ def pick_early(model: ir.Model, *, splittable: bool) -> None:
     final = _adding_norm(pick.inputs[0]) if pick else None
     norm = _adding_norm(final.inputs[0]) if final else None
     if pick is None or norm is None or pick.inputs[0] is None or (places := pick.inputs[1]) is None:
+        return
+    if IN_PLACE not in model.metadata_props:  # there the places are worked out from the final norm's result
         return
     e = Emitter(graph).before(norm)
     e.scope = PICK_SCOPE

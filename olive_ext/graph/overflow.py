@@ -15,8 +15,11 @@ from olive_ext.weights.values import Affine
 
 _SCALE = 1 / 16
 """It allows a million. A smaller one would push ordinary activations towards float16's subnormal numbers."""
-_NORMED_SCALE = 1 / 64
-"""For a stream that is fed by norms, as Gemma's is. It starts larger, and grows further."""
+_WIDE_LAYERS = 8
+"""DirectML's float16 norm keeps the mean square in float16, so it is right only for an RMS from 0.001 to 256.
+
+That is 0.016 to 4,096 before scaling. Streams start below it, Mistral's at 0.003, so the first layers stay float32.
+"""
 
 
 def _shrink_input(e: Emitter, projection: ir.Node, scale: float) -> None:
@@ -67,14 +70,14 @@ def _is_lone_norm(node: ir.Node) -> bool:
 
 
 def _path_to_norm(projection: ir.Node) -> list[ir.Node] | None:
-    """The biases, factors and norms after a projection, up to the fused norm that adds it to the stream."""
+    """The biases and factors after a projection, up to the fused norm that adds it to the stream."""
     path, value = [], projection.outputs[0]
     while len(readers := value.consumers()) == 1:
         node, value = readers[0], readers[0].outputs[0]
         path.append(node)
         if operator_of(node) == SKIP_NORM and not _is_lone_norm(node):
             return path
-        if not _is_lone_norm(node) and not (node.op_type in ("Add", "Mul") and _is_constant(node.inputs[1])):
+        if not (node.op_type in ("Add", "Mul") and _is_constant(node.inputs[1])):
             break
     return None
 
@@ -82,8 +85,8 @@ def _path_to_norm(projection: ir.Node) -> list[ir.Node] | None:
 def scale_stream(graph: ir.Graph) -> bool:
     """Keep the stream in float16 at a fraction of its size, which its norms cannot tell.
 
-    That takes no cast, and the quantizer folds the factors into its scales. It needs every norm of the stream fused;
-    otherwise nothing is changed, and the result is False.
+    That takes no cast, and the quantizer folds the factors into its scales. It needs every norm of the stream fused,
+    and none between a projection and the stream, as Gemma has; otherwise nothing is changed, and the result is False.
     """
     found = {node: _path_to_norm(node) for node in graph if HEADROOM in node.metadata_props}
     paths = {projection: path for projection, path in found.items() if path}
@@ -95,36 +98,25 @@ def scale_stream(graph: ir.Graph) -> bool:
     if not all(node is sums[0] or _is_lone_norm(node) for node in start.consumers()):
         return False
     e = Emitter(graph)
-    stream_scale = _NORMED_SCALE if any(map(_is_lone_norm, next(iter(paths.values())))) else _SCALE
 
-    def scale_constant(node: ir.Node, index: int, scale: float) -> None:
-        value = node.inputs[index]
-        assert value is not None and value.const_value is not None
-        recipe = recipe_of(value) or InMemory(value.const_value.numpy(), value.name)
-        node.replace_input_with(index, e.weight(f"{value.name}_scaled", Affine(recipe, scale)))
-
-    def adapt_norm(norm: ir.Node, scale: float) -> None:
-        epsilon = np.float32(norm.attributes["epsilon"].as_float()) * scale**2
+    def adapt_norm(norm: ir.Node) -> None:
+        epsilon = np.float32(norm.attributes["epsilon"].as_float()) * _SCALE**2
         norm.attributes["epsilon"] = ir.AttrFloat32("epsilon", float(epsilon))
-        norm.metadata_props.pop(WIDE, None)
 
     uses, first = list(start.uses()), next(node for node in start.consumers() if _is_lone_norm(node))
-    adapt_norm(first, stream_scale)
-    scaled = e.before(first)("Mul", start, stream_scale)
+    adapt_norm(first)
+    with e.before(first).marked(WIDE):
+        scaled = e("Mul", start, _SCALE)
     for node, index in uses:
         node.replace_input_with(index, scaled)
-    for projection, path in paths.items():
+    for place, (projection, path) in enumerate(paths.items()):
         del projection.metadata_props[HEADROOM]
-        _shrink(e, projection, scale := _SCALE)
+        _shrink(e, projection, _SCALE)
+        adapt_norm(path[-1])
+        for node in path if place >= 2 * _WIDE_LAYERS else path[:-1]:
+            node.metadata_props.pop(WIDE, None)
         for node in path:
-            node.metadata_props.pop(WIDE, None)
-            if node.op_type == "Add":
-                scale_constant(node, 1, scale)
-            elif node.op_type != "Mul":
-                adapt_norm(node, scale)
-            if _is_lone_norm(node):
-                scale_constant(node, 2, scale := stream_scale)
-    for node in graph:  # the norms of heads, which have nothing to guard
-        if _is_lone_norm(node):
-            node.metadata_props.pop(WIDE, None)
+            if node.op_type == "Add" and (bias := node.inputs[1]) is not None and bias.const_value is not None:
+                recipe = recipe_of(bias) or InMemory(bias.const_value.numpy(), bias.name)
+                node.replace_input_with(1, e.weight(f"{bias.name}_scaled", Affine(recipe, _SCALE)))
     return True

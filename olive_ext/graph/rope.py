@@ -9,9 +9,10 @@ from onnx_ir import Value
 
 from olive_ext.description import Rope
 from olive_ext.graph.blocks import length, steps
-from olive_ext.graph.emit import WIDE, Emitter
-from olive_ext.weights.layout import joined
+from olive_ext.graph.emit import EXACT, WIDE, Emitter
+from olive_ext.weights.layout import Window, joined, reshaped
 from olive_ext.weights.recipe import Recipe, as_slice
+from olive_ext.weights.values import Affine
 
 
 @dataclass(frozen=True)
@@ -68,3 +69,27 @@ def rotary_operands(e: Emitter, rope: Rope, context: int, positions: Value) -> t
         for function in (np.cos, np.sin)
     )
     return positions, cos, sin
+
+
+def rotated_bias_offset(e: Emitter, rope: Rope, context: int, positions: Value, name: str, bias: Recipe) -> Value:
+    """A key's bias, with a row for each head, as rotated at each position less as rotated at the first.
+
+    What all keys share adds one number to all of a query's scores, which softmax ignores. Qwen2.5's biases reach
+    hundreds in the slowest rotations, where float16 would round away the rest of the key; their offset stays small.
+    """
+
+    def look_up() -> list[Value]:
+        cos, sin = (Table(function, rope.frequencies, rope.gain, context) for function in (np.cos, np.sin))
+        tables = e.weight("cos_offset_cache", Affine(cos, shift=-rope.gain)), e.weight("sin_cache", sin)
+        with e.marked(EXACT):
+            return [e("Unsqueeze", e("Gather", table, positions), [2, 3]) for table in tables]
+
+    cos, sin = e.shared(("offsets", rope), look_up)
+    heads, half = bias.height, bias.width // 2
+    first, second = (Window(bias, range(heads), range(start, start + half)) for start in (0, half))
+    turned = joined([Affine(second, -1.0), first], 1)
+    terms = (
+        e("Mul", table, e.weight(f"{name}{suffix}", reshaped(part, (heads, 2, half))))
+        for table, suffix, part in ((cos, "", bias), (sin, "_turned", turned))
+    )
+    return e("Reshape", e("Add", *terms), [0, 0, -1])

@@ -11,7 +11,7 @@ from olive_ext.formats.companions import Companion
 from olive_ext.formats.spec import GENAI_CONFIG, IN_PLACE, ModelSpec
 from olive_ext.graph.check import checked_skeleton
 from olive_ext.graph.genai import genai_config, recorded_decoder
-from olive_ext.graph.quantization.rewrite import keep_subgraphs_in_floats
+from olive_ext.graph.workarounds import avoid_provider_bugs
 from olive_ext.hardware.usage import Usage, measured
 from olive_ext.transforms.base import SINGLE, Context, LazyModel
 from olive_ext.transforms.registry import Step
@@ -115,7 +115,7 @@ def make_plan(source: Source, steps: Sequence[Step], context: Context, *, final:
     with measured(usage):
         _describe_for_genai(model, context)
         for graph in model.graphs.values():
-            keep_subgraphs_in_floats(graph)
+            avoid_provider_bugs(graph, provider)
         skeletons = {f"{name}.onnx": checked_skeleton(g, provider, final=final) for name, g in model.graphs.items()}
         layout, spec = Layout(skeletons, storage), model.spec(provider, skeletons)
     return Plan(model, layout, passes, opened.repositories, context, spec)

@@ -39,6 +39,10 @@ class Provider:
     splittable: bool = True
     scales_stream: bool = False
     """Whether float16 is kept from overflowing by a scaled residual stream, instead of one in float32."""
+    centres_keys: bool = False
+    """Whether keys are cached less their bias, which float16 would round too coarsely."""
+    infers_with_allowzero: bool = True
+    """Whether a Reshape with `allowzero` understands -1."""
     relative_bias: bool = False
     """Whether it has T5's RelativePositionBias."""
 
@@ -124,6 +128,8 @@ DIRECTML = Provider(
     captures=True,
     splittable=False,
     scales_stream=True,
+    centres_keys=True,
+    infers_with_allowzero=False,
     rotates_in_attention=False,
     packed_qkv=False,
     attention_bias=False,

@@ -80,6 +80,7 @@ class StreamingOnnxConversion(Transform):
                 has_past=has_past,
                 all_logits=self.all_logits,
                 prefix=self.inputs_embeds,
+                centres_keys=context.provider.centres_keys,
             )
             record_decoder(graphs[name], decoder, special_tokens(checkpoint))
         return graphs

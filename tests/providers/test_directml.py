@@ -127,6 +127,22 @@ def test_activations_beyond_float16(own_llama):
     assert_right(run("llama_v2_dml", own_llama.path))
 
 
+@pytest.mark.parametrize(
+    ("start", "growth"), [(0.003, 1), (1, 30)], ids=["as small as Mistral's", "an RMS in hundreds"]
+)
+def test_the_stream_of_a_deep_model_stays_in_the_range_of_the_norm(start, growth):
+    made = checkpoints.make("source", "llama", num_hidden_layers=10, rms_norm_eps=1e-5)
+
+    def resize(tensors):
+        tensors["model.embed_tokens.weight"] *= 8 * start
+        for layer in range(10):
+            for name in ("self_attn.o_proj", "mlp.down_proj"):
+                tensors[f"model.layers.{layer}.{name}.weight"] *= start * (layer + 1) * growth
+
+    made.edit_tensors(resize)
+    assert_right(run("llama_v2_dml", made.path), prompts=(11,), steps=2)
+
+
 def test_longrope_is_chosen_by_the_real_length():
     made = checkpoints.make("source", "phi3", **long_rope(8))
     model = Model(run("llama_v2_dml_fp16", made.path), provider="dml")

@@ -12,11 +12,19 @@ from olive_ext.weights.values import Multiplied, cast, uncast
 _NORM, _GAINS = "SkipSimplifiedLayerNormalization", 2
 
 
+def _norm_behind(x: ir.Value | None) -> ir.Node | None:
+    """The fused norm whose result `x` is, perhaps cast from float32."""
+    if x is None or (maker := x.producer()) is None or x.index() or x.is_graph_output():
+        return None
+    if maker.op_type == "Cast" and maker.inputs[0] is not None and len(maker.inputs[0].uses()) == 1:
+        return _norm_behind(maker.inputs[0])
+    return maker if maker.op_type == _NORM else None
+
+
 def readers_of_norm(site: Site, by_node: dict[ir.Node, Site]) -> list[Site]:
     """All that reads the fused norm which `site` reads; nothing unless those are all MatMuls."""
     x = site.node.inputs[0]
-    norm = x.producer() if x is not None else None
-    if x is None or norm is None or norm.op_type != _NORM or x.index() or x.is_graph_output():
+    if x is None or (norm := _norm_behind(x)) is None:
         return []
     plain = len(norm.inputs) == _GAINS + 1 and (gains := norm.inputs[_GAINS]) and gains.is_initializer()
     readers = [by_node.get(node) if index == 0 and node.op_type == "MatMul" else None for node, index in x.uses()]
@@ -61,13 +69,13 @@ def fold_scales(e: Emitter, quantized_weights: dict[Site, QuantizedWeight]) -> N
         scale, x = quantized_weights[site].input_scale, site.node.inputs[0]
         if scale is None or x is None or (maker := x.producer()) is None:
             continue
-        readers = readers_of_norm(site, by_node)
-        if readers and all(quantized_weights[reader].input_scale == scale for reader in readers):
-            gains = maker.inputs[_GAINS]
+        readers, norm = readers_of_norm(site, by_node), _norm_behind(x)
+        if norm and readers and all(quantized_weights[reader].input_scale == scale for reader in readers):
+            gains = norm.inputs[_GAINS]
             assert gains is not None and gains.const_value is not None
             recipe = recipe_of(gains) or InMemory(gains.const_value.numpy(), gains.name)
-            balanced = cast(Multiplied(uncast(recipe), scale), scale.dtype)
-            maker.replace_input_with(_GAINS, e.weight(f"{gains.name}_balanced", balanced))
+            balanced = cast(Multiplied(uncast(recipe), scale), recipe.dtype)
+            norm.replace_input_with(_GAINS, e.weight(f"{gains.name}_balanced", balanced))
             for reader in readers:
                 without_scale(reader)
         elif maker.op_type == "Mul" and sole_maker(x) and (feeder := sole_maker(maker.inputs[1])) in by_node:

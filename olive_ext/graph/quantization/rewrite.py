@@ -107,13 +107,6 @@ class _Quantizer:
         return e("Reshape", rows, e("Concat", e("Shape", indices), [width], axis=0))
 
 
-def keep_subgraphs_in_floats(model: ir.Model) -> None:
-    """With int8 activations, ONNX Runtime 1.24 silently gives wrong results for scales from an outer graph."""
-    for node in (node for graph in model.graph.subgraphs() for node in graph):
-        if node.op_type == "MatMulNBits" and node.attributes.get_int("accuracy_level") == 4:
-            node.attributes["accuracy_level"] = ir.AttrInt64("accuracy_level", 0)
-
-
 def quantize(model: ir.Model, quantized_weights: Mapping[Site, QuantizedWeight], scheme: Scheme) -> None:
     quantizer, single, provider = _Quantizer(model, scheme), dict(quantized_weights), scheme.provider
     e, built = quantizer.e, provider.streamlines and recorded_decoder(model) is not None
