@@ -15,8 +15,8 @@ from measure import arguments, row, script
 from serving import built, post, server
 from synthetic import checkpoint
 
-from olive_ext.formats.memory import PREFILL_CHUNK
 from olive_ext.hardware.machine import physical_cores
+from olive_ext.providers.table import CPU
 from olive_ext.runtime import Chat, Model
 from olive_ext.runtime.folder import read_folder
 
@@ -117,8 +117,8 @@ def later_turn(folder: Path) -> tuple[float, float]:
 
 
 def in_stages(work: Path, source: Path, whole: Path, count: int) -> Path:
-    needs = read_folder(whole).needs
-    share = (needs.weights + 4096 * needs.cache) // count + needs.working(PREFILL_CHUNK, 4096)
+    needs = read_folder(whole).spec.memory(CPU, 4096)
+    share = (needs.weights + needs.kv_cache) // count + needs.working
     budgets = ",".join([*[str(share)] * (count - 1), "64GiB"])
     return built(work, source, f"{whole.name}-{count}", "--split", budgets)
 
