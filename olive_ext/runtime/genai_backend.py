@@ -1,4 +1,4 @@
-"""The back end for DirectML: onnxruntime-genai, which knows its graph capture and its adapters."""
+"""The backend for DirectML: onnxruntime-genai, which knows its graph capture and its adapters."""
 
 import json
 import threading
@@ -48,7 +48,7 @@ class GenaiBackend:
         self._folder, self._device, self._threads, self._length = folder, device, threads, length
         self._embeddings = folder.spec.graphs[0].named("embeddings")
         self.takes_prefix = self._embeddings is not None
-        # Stopping is decided above the back end, but GenAI insists on an end token. It gets a rare one.
+        # Stopping is decided above the backend, but GenAI insists on an end token. It gets a rare one.
         self._end = folder.vocab - 1
         self._longest_step = folder.spec.profile.longest_step(device.provider, length) if device.gpu else length
         self._choice = np.zeros((1, 1, folder.vocab), np.float32)

@@ -1,4 +1,4 @@
-"""One answer in the making: sampling, stopping and streaming, whichever back end gives the logits."""
+"""One answer in the making: sampling, stopping and streaming, whichever backend gives the logits."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence

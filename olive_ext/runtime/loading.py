@@ -1,4 +1,4 @@
-"""Starts a back end on the first devices that work and have the memory."""
+"""Starts a backend on the first devices that work and have the memory."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence

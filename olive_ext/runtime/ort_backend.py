@@ -1,4 +1,4 @@
-"""The back end that drives ONNX Runtime itself, with a session for each stage."""
+"""The backend that drives ONNX Runtime itself, with a session for each stage."""
 
 from collections.abc import Sequence
 

@@ -101,7 +101,7 @@ class Scheme:
         chosen = {site: heads.get(site) or choose(site) for site in sites}
         by_node = {site.node: site for site in sites}
         for site in sites if self.provider.streamlines else ():
-            # Products that share one balance can be packed, and their norm can take it over.
+            # MatMuls that share one balance can be packed, and their norm can take it over.
             readers = readers_of_norm(site, by_node) if chosen[site].input_scale else []
             if all(isinstance(chosen[reader], Rounded) for reader in readers):
                 chosen |= {one: replace(chosen[one], input_scale=chosen[site].input_scale) for one in readers}
