@@ -5,6 +5,7 @@ import onnx_ir as ir
 from onnx_ir import DataType, Value
 
 from olive_ext.errors import OliveExtError, some
+from olive_ext.formats.derive import state_output
 from olive_ext.formats.spec import USE_CACHE_BRANCH
 from olive_ext.graph.emit import Emitter, recipe_of
 from olive_ext.weights.compare import Comparer
@@ -13,7 +14,7 @@ from olive_ext.weights.skeleton import Weight
 
 
 def takes_past(model: ir.Model) -> bool:
-    return any("past" in (value.name or "") for value in model.graph.inputs)
+    return any(state_output(value.name) for value in model.graph.inputs)
 
 
 def _either(name: str, first: Value, second: Value | None) -> Value:
