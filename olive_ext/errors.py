@@ -3,8 +3,15 @@
 import difflib
 import errno
 from collections.abc import Iterable
+from importlib.machinery import PathFinder
 
 DEBUG = "OLIVE_EXT_DEBUG"
+_EXTRAS = {
+    **dict.fromkeys(("olive", "torch", "transformers", "onnxscript", "sentencepiece", "tiktoken", "sympy"), "olive"),
+    "plotly": "report",
+    "onnxruntime_genai": "cpu, directml or cuda",
+}
+"""The packages that a light install lacks, each with the extra that brings it."""
 
 
 class OliveExtError(ValueError):
@@ -15,9 +22,22 @@ class Unscorable(OliveExtError):
     """The model may be sound, but is not of a kind whose quality can be measured."""
 
 
+def _lacking(package: str, subject: str) -> str:
+    extra = _EXTRAS[package]
+    example = f'pip install ".[{extra.partition(",")[0]}]"'
+    return f"{subject} needs {package}, which is not installed. Add the extra {extra}, as in: {example}"
+
+
+def require_package(package: str, subject: str) -> None:
+    if PathFinder.find_spec(package) is None:
+        raise OliveExtError(_lacking(package, subject))
+
+
 def explain(error: BaseException) -> str:
     if isinstance(error, OliveExtError):
         return str(error)
+    if isinstance(error, ModuleNotFoundError) and error.name in _EXTRAS:
+        return _lacking(error.name, "This")
     if isinstance(error, MemoryError):
         return "The machine ran out of memory. Close other programs, or set a lower max_memory."
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

@@ -10,8 +10,8 @@ from olive.search.search_parameter import Categorical
 
 from olive_ext.formats.output_folder import OutputFolder
 from olive_ext.providers.table import CPU, provider_named
-from olive_ext.transforms.base import Transform
-from olive_ext.transforms.registry import Step, check_option_names, make_transform
+from olive_ext.transforms.base import Transform, known_options, make_transform
+from olive_ext.transforms.registry import Step
 from olive_ext.transforms.source import Source
 from olive_ext.workflow.build import Builder
 from olive_ext.workflow.config import SEARCHABLE
@@ -42,8 +42,7 @@ class StreamingPass(Pass):
 
     @classmethod
     def get_config_params(cls, accelerator_spec: Any, config: Any = None, disable_search: bool = False) -> Any:
-        check_option_names(cls.transform, config or {})
-        return super().get_config_params(accelerator_spec, config, disable_search)
+        return super().get_config_params(accelerator_spec, known_options(cls.transform, config or {}), disable_search)
 
     def _run_for_config(self, model: Any, config: Any, output_model_path: str) -> Any:
         transform = make_transform(self.transform, config.model_dump())

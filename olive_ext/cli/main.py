@@ -11,6 +11,7 @@ from olive_ext.cli.commands import (
     evaluate,
     generate,
     inspect,
+    migrate,
     nightly,
     package,
     preflight,
@@ -34,7 +35,7 @@ cache_app.command("list")(cache.list_cache)
 cache_app.command()(cache.prune)
 app.add_typer(cache_app, name="cache")
 for command in (
-    *(run.run, preflight.preflight, doctor.doctor, inspect.inspect, evaluate.evaluate),
+    *(run.run, preflight.preflight, migrate.migrate, doctor.doctor, inspect.inspect, evaluate.evaluate),
     *(generate.generate, chat.chat, serve.serve, package.package, select.select, report.report, nightly.nightly),
 ):
     app.command()(command)

@@ -26,7 +26,7 @@ CacheDir = Annotated[Path, typer.Option(help="The workflow's cache_dir.")]
 
 def workflow_of(name: str | None, config: str | None) -> str:
     if (name is None) == (config is None):
-        raise OliveExtError("WorkflowName one workflow, as in `olive-ext run llama_v2_dml` or with --config.")
+        raise OliveExtError("Name one workflow, as in `olive-ext run llama_v2_dml` or with --config.")
     return name or config or ""
 
 

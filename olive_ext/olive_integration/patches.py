@@ -13,6 +13,7 @@ PASS_MODULES = {
     "StreamingOptimumMerging": "merging",
     "StreamingQuantization": "quantization",
     "StreamingSplitModel": "splitting",
+    "StreamingModelBuilder": "model_builder",
 }
 
 

@@ -24,10 +24,11 @@ from olive_ext.formats.output_folder import OutputFolder
 from olive_ext.olive_integration import evaluator as quality
 from olive_ext.olive_integration.engine import StreamingEngine
 from olive_ext.olive_integration.judging import rank_every_goal
+from olive_ext.olive_integration.opening import load_with_data
 from olive_ext.transforms.source import Source
 from olive_ext.workflow import footprint
 from olive_ext.workflow.cache import Cache, digest_of
-from olive_ext.workflow.config import Overrides, Workflow, load_workflow
+from olive_ext.workflow.config import Overrides, Workflow
 from olive_ext.workflow.delivery import deliver
 from olive_ext.workflow.run import Outcome, admit, builder_for, conclude, first_node, record
 
@@ -136,4 +137,4 @@ def run_with_engine(workflow: Workflow, package_config: Any = None, started: flo
 
 def run_document(document: dict[str, Any], name: str, package_config: Any) -> Any:
     table = OlivePackageConfig.parse_file_or_obj(package_config).passes if package_config else ()
-    return run_with_engine(load_workflow(document, name, Overrides(extra_passes=table)), package_config)
+    return run_with_engine(load_with_data(document, name, Overrides(extra_passes=table)), package_config)

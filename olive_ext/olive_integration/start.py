@@ -12,9 +12,10 @@ def open_workflow(name: str, **overrides: Any) -> Any:
     path = find_workflow(name)
     document = read_workflow(path)
     with fast_imports():
-        from olive_ext.workflow.config import Overrides, load_workflow
+        from olive_ext.olive_integration.opening import load_with_data
+        from olive_ext.workflow.config import Overrides
 
-    return load_workflow(document, path.stem, Overrides(**overrides))
+    return load_with_data(document, path.stem, Overrides(**overrides))
 
 
 def run_workflow(workflow: Any, started: float | None = None) -> None:

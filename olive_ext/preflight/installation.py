@@ -12,6 +12,7 @@ from packaging.requirements import Requirement
 from olive_ext.common.privacy import import_onnxruntime
 from olive_ext.hardware.gpus import Gpu, find_gpus
 from olive_ext.hardware.machine import memory_supplies
+from olive_ext.preflight.stock_faults import why_it_cannot_run
 from olive_ext.providers.table import PROVIDERS, parse_provider
 
 # For each extra, its ONNX Runtime and its GenAI. The builds of either share one folder, and overwrite each other.
@@ -28,6 +29,8 @@ class Installation:
     gpus: list[Gpu]
     memory: dict[str, int]
     problems: list[str]
+    notes: list[str]
+    """What does not work, though the installation is sound."""
 
 
 def _mend(versions: Mapping[str, str], gpus: list[Gpu]) -> str:
@@ -55,6 +58,9 @@ def examine() -> Installation:
     except Exception as error:  # a half-overwritten package fails in any way
         faults.append(f"ONNX Runtime cannot be imported ({error}).")
     problems = [f"{' '.join(faults)} Mend it with: {_mend(versions, gpus)}"] if faults else []
-    if not versions.get("olive-ai", "").startswith("0.13."):
+    if not versions.get("olive-ai", "0.13.").startswith("0.13."):
         problems.append('olive-ext needs Olive 0.13. Mend it with: python -m pip install "olive-ai==0.13.*"')
-    return Installation(versions, providers, gpus, {s.name: s.bytes for s in memory_supplies()}, problems)
+    light = "This is a light install. `olive run`, stock passes, evaluators and calibration need the extra olive."
+    note = why_it_cannot_run("ModelBuilder") if "olive-ai" in versions else light
+    memory = {supply.name: supply.bytes for supply in memory_supplies()}
+    return Installation(versions, providers, gpus, memory, problems, [note] if note else [])

@@ -11,9 +11,10 @@ from olive_ext.formats.companions import Companion
 from olive_ext.formats.spec import GENAI_CONFIG, IN_PLACE, ModelSpec
 from olive_ext.graph.check import checked_skeleton
 from olive_ext.graph.genai import genai_config, recorded_decoder
+from olive_ext.graph.genai_search import recorded_search
 from olive_ext.graph.workarounds import avoid_provider_bugs
 from olive_ext.hardware.usage import Usage, measured
-from olive_ext.transforms.base import SINGLE, Context, LazyModel
+from olive_ext.transforms.base import Context, LazyModel
 from olive_ext.transforms.registry import Step
 from olive_ext.transforms.source import Opened, Source, described
 from olive_ext.weights.blob import Blob
@@ -65,8 +66,9 @@ def _describe_for_genai(lazy_model: LazyModel, context: Context) -> None:
     provider = context.provider
     if any(map(recorded_decoder, lazy_model.graphs.values())):
         lazy_model.companions.pop(GENAI_CONFIG, None)
-    model = lazy_model.graphs.get(SINGLE)
-    if model is not None and (config := genai_config(model, f"{SINGLE}.onnx", provider)):
+    (name, model), *others = lazy_model.graphs.items()
+    if not others and (config := genai_config(model, f"{name}.onnx", provider)):
+        config["search"] |= recorded_search(model)
         lazy_model.companions[GENAI_CONFIG] = Companion.of_bytes(dump_json(config))
         if provider.captures and IN_PLACE not in model.metadata_props:
             context.notes.append(

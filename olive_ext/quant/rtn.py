@@ -1,4 +1,4 @@
-"""QuantizedWeight round-to-nearest quantization with a search for each block's scale.
+"""Blockwise round-to-nearest quantization with a search for each block's scale.
 
 The loops run across a group of blocks instead of within one. That keeps every vector lane busy with no horizontal
 sums, and fixes the order of additions, so the result is the same on any processor.

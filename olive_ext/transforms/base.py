@@ -7,11 +7,11 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, ClassVar
 
 import onnx_ir as ir
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError, field_validator
 
 from olive_ext.checkpoints.checkpoint import Checkpoint
-from olive_ext.common.documents import Size, parse_json
-from olive_ext.errors import OliveExtError
+from olive_ext.common.documents import Size, describe_invalid, parse_json
+from olive_ext.errors import OliveExtError, nearest
 from olive_ext.formats.companions import Companion
 from olive_ext.formats.configs import GENERATION_CONFIG
 from olive_ext.formats.derive import derive_spec
@@ -106,6 +106,11 @@ class Transform(BaseModel):
             raise ValueError("must be a plain file name that is not a graph's or a config's, such as model.onnx.data")
         return name
 
+    @classmethod
+    def spelled_out(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """The options by their field names, for a stock pass that has other spellings."""
+        return options
+
     @property
     def storage(self) -> Storage:
         return Storage(
@@ -134,3 +139,22 @@ class Transform(BaseModel):
         if STAGES in model.companions:
             raise OliveExtError(f"{type(self).__name__} cannot take a split model. Make the split the last pass.")
         return model
+
+
+def known_options(kind: type[Transform], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are set. Any other name is refused."""
+    options = kind.spelled_out(dict(options))
+    for name, value in options.items():
+        if name in kind.cannot_honour:
+            if value is not None:
+                raise OliveExtError(f"{kind.__name__} cannot honour '{name}': {kind.cannot_honour[name]}. Remove it.")
+        elif name not in kind.model_fields:
+            raise OliveExtError(f"{kind.__name__} has no option '{name}'.{nearest(name, kind.model_fields)}")
+    return {name: value for name, value in options.items() if value is not None and value != "DEFAULT_VALUE"}
+
+
+def make_transform(kind: type[Transform], options: Mapping[str, Any]) -> Transform:
+    try:
+        return kind(**known_options(kind, options))
+    except ValidationError as error:
+        raise OliveExtError(f"{kind.__name__} cannot honour {describe_invalid(error)}.") from None

@@ -15,14 +15,14 @@ from olive_ext.formats.spec import STAGES, STAGES_FORMAT
 from olive_ext.graph.genai import recorded_decoder
 from olive_ext.layerwise.stages import Layers
 from olive_ext.providers.table import CANNOT_SPLIT, Provider
-from olive_ext.transforms.base import SINGLE, Context, LazyModel, Transform
+from olive_ext.transforms.base import Context, LazyModel, Transform
 
 
 class Splitter:
     def __init__(self, lazy_model: LazyModel, provider: Provider, context: int | None, batch: int) -> None:
-        if SINGLE not in lazy_model.graphs:
+        if len(lazy_model.graphs) > 1:
             raise OliveExtError("Only a single decoder can be split. Build it without 'decoder_pair'.")
-        model, spec = lazy_model.graphs[SINGLE], lazy_model.spec(provider)
+        model, spec = next(iter(lazy_model.graphs.values())), lazy_model.spec(provider)
         self.layers, self.section = Layers(model, spec.graphs[0]), recorded_decoder(model) or {}
         self._provider, self._batch, self.context = provider, batch, context or min(spec.context, USUAL_CONTEXT)
 

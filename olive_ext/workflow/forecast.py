@@ -16,6 +16,7 @@ from olive_ext.preflight.needs import build_need, memory_shortfall, memory_suppl
 from olive_ext.preflight.report import PassNeed, Report
 from olive_ext.preflight.running import running_need
 from olive_ext.preflight.stock import OLIVE_IMPORT, stock_cost
+from olive_ext.preflight.stock_faults import MIGRATE, MIGRATED, why_it_cannot_run
 from olive_ext.transforms.registry import TRANSFORMS, Step
 from olive_ext.weights.compare import Comparer
 from olive_ext.workflow.build import Builder
@@ -24,8 +25,6 @@ from olive_ext.workflow.config import Workflow
 _UNPLANNED = 300 * MIB
 """What streaming passes add to the process when their input does not exist yet, at their leanest."""
 _MARGIN = 1.05
-_TWINS = {kind.twin_of: kind.__name__ for kind in TRANSFORMS.values()}
-_TWINS |= dict.fromkeys(("OptimumConversion", "ModelBuilder"), _TWINS["OnnxConversion"])
 
 
 def _input_size(workflow: Workflow, report: Report) -> int:
@@ -69,7 +68,7 @@ def _memory_problems(report: Report) -> list[str]:
             f"Olive's own {need.type}",
             need.memory,
             report.supply,
-            f"Change its type to {_TWINS[need.type]}, which needs under 1 GiB." if need.type in _TWINS else "",
+            f"{MIGRATE}, whose streaming passes need under 1 GiB." if need.type.lower() in MIGRATED else "",
         )
         for need in stock
     ]
@@ -109,7 +108,8 @@ def run_preflight(
 
         report.download = sum(blob.size for blob in absent)
         report.writes.append((cache_folder(), report.download))
-    report.problems = [*_memory_problems(report), *disk_shortfalls(report.writes)]
+    faults = filter(None, (why_it_cannot_run(step.type) for step in workflow.steps))
+    report.problems = [*faults, *_memory_problems(report), *disk_shortfalls(report.writes)]
     if report.plan and len(report.plan.passes) == len(workflow.steps):
         report.running = running_need(report.plan, Device(workflow.provider, device_id), context, batch)
     return report

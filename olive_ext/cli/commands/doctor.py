@@ -1,17 +1,34 @@
 """Shows the state of the installation."""
 
+import sys
+from contextlib import redirect_stdout
 from dataclasses import asdict
 
-from olive_ext.cli.options import Json
+from olive_ext.cli.options import Json, WorkflowName
 from olive_ext.cli.tables import print_json, print_table
+from olive_ext.common.console import say
 from olive_ext.common.units import format_size
 from olive_ext.errors import OliveExtError
 
 
-def show_doctor(*, as_json: bool) -> None:
+def _problems_of(name: str) -> list[str]:
+    from olive_ext.olive_integration.start import open_workflow
+    from olive_ext.workflow.forecast import run_preflight
+    from olive_ext.workflow.run import builder_for
+
+    try:
+        with redirect_stdout(sys.stderr):
+            workflow = open_workflow(name)
+            return run_preflight(workflow, builder_for(workflow)).problems
+    except OliveExtError as error:
+        return [str(error)]
+
+
+def show_doctor(workflow: str | None, *, as_json: bool) -> None:
     from olive_ext.preflight.installation import examine
 
     found = examine()
+    found.problems.extend(_problems_of(workflow) if workflow else ())
     if as_json:
         print_json(asdict(found))
     else:
@@ -25,13 +42,15 @@ def show_doctor(*, as_json: bool) -> None:
                 ("problems", len(found.problems) or "none"),
             ]
         )
+        for note in found.notes:
+            say(f"Note: {note}")
     if found.problems:
         raise OliveExtError("\n".join(found.problems))
 
 
-def doctor(as_json: Json = False) -> None:
-    """List providers and GPUs, and find a broken installation.
+def doctor(workflow: WorkflowName = None, as_json: Json = False) -> None:
+    """List providers and GPUs, and find a broken installation, or what keeps a workflow from running.
 
     Example: olive-ext doctor
     """
-    show_doctor(as_json=as_json)
+    show_doctor(workflow, as_json=as_json)
