@@ -5,16 +5,24 @@ from dataclasses import dataclass
 from typing import Any
 
 from olive_ext.checkpoints import meta, quantized, shards
+from olive_ext.checkpoints.config import Config
 from olive_ext.checkpoints.families import FAMILIES
+from olive_ext.checkpoints.locations import refuse_gguf
 from olive_ext.checkpoints.lora import with_adapter
 from olive_ext.checkpoints.repository import Repository
 from olive_ext.description import EMBEDDING, HEAD
 from olive_ext.errors import OliveExtError
+from olive_ext.formats.configs import end_ids_in
 from olive_ext.weights.compare import Comparer
 from olive_ext.weights.recipe import Recipe
 
 _VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 _TEXT = re.compile(r"^(language_model\.model|model\.language_model)\.")
+_BODY = re.compile(r"^(?=(embed_tokens|layers|norm)\.)")
+# What is read before a family is known.
+_KINDS = {"architectures": list[str], "vocab_size": int} | dict.fromkeys(
+    ("text_config", "quantization_config", "compression_config"), dict
+)
 
 
 @dataclass
@@ -27,16 +35,23 @@ class Checkpoint:
     task: str | None
 
     @property
-    def has_builder(self) -> bool:
+    def generates(self) -> bool:
         classes = self.config.get("architectures") or ["ForCausalLM"]
-        generates = self.task.startswith("text-generation") if self.task else str(classes[0]).endswith("ForCausalLM")
-        return generates and self.config["model_type"] in FAMILIES
+        return self.task.startswith("text-generation") if self.task else classes[0].endswith("ForCausalLM")
+
+    @property
+    def has_builder(self) -> bool:
+        family = FAMILIES.get(self.config["model_type"])
+        return self.generates and family is not None and family.covers(self.config)
 
 
 def _text_only(config: dict[str, Any], tensors: dict[str, Recipe]) -> tuple[dict[str, Any], dict[str, Recipe]]:
     """The decoder of a multimodal Gemma 3."""
     outer = {key: config[key] for key in ("bos_token_id", "eos_token_id", "tie_word_embeddings") if key in config}
-    text = {**config.get("text_config", {}), **outer, "model_type": "gemma3_text"}
+    inner = config.get("text_config") or {}
+    text = {**inner, **outer, "model_type": "gemma3_text"}
+    if len(ends := end_ids_in([outer, inner])) > 1:
+        text["eos_token_id"] = list(ends)
     return text | {"architectures": ["Gemma3ForCausalLM"]}, {
         _TEXT.sub("model.", name).removeprefix("language_model."): recipe
         for name, recipe in tensors.items()
@@ -65,6 +80,8 @@ def read_checkpoint(
         config = repository.json("config.json")
         if not isinstance(config.get("model_type"), str):
             raise OliveExtError(f"config.json in {repository.name} has no 'model_type'.")
+        for key, kind in _KINDS.items():
+            Config(config, {}, f"The config of {repository.name}").get(key, kind)
         settings = quantized.quantization_of(repository, config)
         if settings:
             quantized.check_supported(settings)
@@ -75,6 +92,7 @@ def read_checkpoint(
     elif "adapter_config.json" in repository.names:
         raise OliveExtError(f"{repository.name} is an adapter. Give its base model with -m, and the adapter with -a.")
     else:
+        refuse_gguf(repository)
         raise OliveExtError(f"{repository.name} has no config.json or params.json, so it is not a checkpoint.")
     if config["model_type"] == "gemma3":
         config, tensors = _text_only(config, tensors)
@@ -82,6 +100,8 @@ def read_checkpoint(
 
     checkpoint = Checkpoint(repository, adapter, config, tensors, notes, task)
     if checkpoint.has_builder:
+        # One that was saved without its head lacks the prefix.
+        tensors = checkpoint.tensors = {_BODY.sub("model.", name): recipe for name, recipe in tensors.items()}
         _tie(config, tensors, comparer)
     if adapter:
         checkpoint.tensors = with_adapter(tensors, adapter)

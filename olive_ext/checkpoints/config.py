@@ -1,5 +1,6 @@
-"""config.json, read so that a setting that nothing looked at is noticed."""
+"""config.json, read so that each setting is honoured, refused, or ignored as transformers ignores it."""
 
+import json
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -19,7 +20,17 @@ _INERT = re.compile(
     r"|max_(sequence_length|seq_len|length|new_tokens)|min_length|model_max_length|seq_length|do_sample|temperature"
     r"|top_[kp]|typical_p|num_beams|num_beam_groups|num_return_sequences|\w+_penalty|.*no_repeat_ngram_size"
     r"|early_stopping|bad_words_ids|(begin_)?suppress_tokens|remove_invalid_values|pad_vocab_size_multiple"
+    r"|(attention|mlp|lm_head)_bias|use_sliding_window|max_window_layers"
 )
+# Settings that transformers acts on in every family, with the values at which they change nothing.
+NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "is_causal": (True,),
+    "transformers_weights": (None, "model.safetensors", "model.safetensors.index.json"),
+    **dict.fromkeys(("attention_chunk_size", "kv_sharing_modes"), (None,)),
+    **dict.fromkeys(("per_layer_config", "pruned_heads"), (None, {})),
+    **dict.fromkeys(("use_bidirectional_attention", "num_kv_shared_layers"), (None, False)),
+    **dict.fromkeys(("is_encoder_decoder", "add_cross_attention", "tie_encoder_decoder"), (None, False)),
+}
 
 
 class Config:
@@ -34,9 +45,13 @@ class Config:
         if value is None:
             return default
         try:
-            return TypeAdapter(kind).validate_python(value)
+            return TypeAdapter(kind).validate_python(value, strict=isinstance(value, str))
         except ValidationError as error:
             raise self.wrong(f"has {value!r:.60} for '{key}': {error.errors()[0]['msg'].lower()}") from None
+
+    def is_on(self, key: str, default: bool = False) -> bool:
+        """A switch, which null turns off."""
+        return bool(self.get(key, bool, default and key not in self._values))
 
     def need(self, key: str, kind: Any) -> Any:
         value = self.get(key, kind)
@@ -47,15 +62,30 @@ class Config:
     def wrong(self, complaint: str) -> OliveExtError:
         return OliveExtError(f"{self.name} {complaint}.")
 
-    def refuse_unread(self, ignored: Collection[str]) -> None:
-        """Refuse every setting that is switched on and was not looked at."""
+    def refuse_unread(self, ignored: Collection[str], *, unknown_too: bool) -> None:
+        """Refuse the settings that were not looked at, though transformers acts on them."""
+
+        def matters(key: str, value: Any) -> bool:
+            if key in NEUTRAL:
+                return value not in NEUTRAL[key]
+            return unknown_too and value is not None and not _INERT.fullmatch(key)
+
         unread = [
-            key
+            f"{key} to {json.dumps(value):.40}"
             for key, value in self._values.items()
-            if value and key not in self._seen and key not in ignored and not _INERT.fullmatch(key)
+            if key not in self._seen and key not in ignored and matters(key, value)
         ]
         if unread:
             raise self.wrong(
-                f"sets {some(unread, 10)}, which the conversion does not understand. If that has no effect on the "
+                f"sets {some(unread, 10)}, which the conversion cannot honour. If that has no effect on the "
                 "model, list it in StreamingOnnxConversion's 'ignore_config_keys'"
             )
+
+
+def with_floats(value: Any) -> Any:
+    """transformers 5 writes the numbers that JSON lacks as {"__float__": "Infinity"}."""
+    if isinstance(value, dict):
+        if value.get("__float__") in ("Infinity", "-Infinity", "NaN"):
+            return float(value["__float__"])
+        return {key: with_floats(inner) for key, inner in value.items()}
+    return list(map(with_floats, value)) if isinstance(value, list) else value

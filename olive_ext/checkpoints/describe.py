@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from olive_ext.checkpoints.config import Config
-from olive_ext.checkpoints.families import ATTENTION, FAMILIES, MLP, Family
+from olive_ext.checkpoints.families import BIASES, FAMILIES, Family
 from olive_ext.checkpoints.rope import read_rope
 from olive_ext.description import Activation, Decoder, GatedMlp, Layer, Rope, SelfAttention
 from olive_ext.errors import OliveExtError, some
@@ -37,14 +37,18 @@ def _attentions(
     count = config.need("num_hidden_layers", PositiveInt)
     if count > MAX_LAYERS:
         raise config.wrong(f"has {count} layers; the limit is {MAX_LAYERS}")
-    kinds = config.get("layer_types", list[Literal["full_attention", "sliding_attention"]])
+    kinds = config.get("layer_types", list[Literal["full_attention", "attention", "sliding_attention"]])
     if kinds is not None and len(kinds) != count:
         raise config.wrong(f"has {len(kinds)} entries in 'layer_types' for {count} layers")
-    window = config.get("sliding_window", int) if family.slides else None
-    if family.slides and not config.get("use_sliding_window", bool, True):
+    window = config.get("sliding_window", NonNegativeInt)
+    # Qwen's switch removes the window. SmolLM3's only fills in `layer_types`.
+    switched_off = "use_sliding_window" in family.defaults and not config.is_on("use_sliding_window")
+    if switched_off and (kinds is None or "max_window_layers" in family.defaults):
         window = None
     if kinds and "sliding_attention" in kinds and not family.slides:
         raise config.wrong("has sliding layers in 'layer_types', which this family does not support")
+    if kinds and window and not family.mixes_layers and set(kinds) != {"sliding_attention"}:
+        raise config.wrong("has full layers in 'layer_types', though this family's window is for every layer")
     newer, older = (config.get(key, dict[str, Any]) for key in ("rope_parameters", "rope_scaling"))
     parameters, theta = older or newer or {}, config.need("rope_theta", PositiveFloat)
     two_bases = "rope_local_base_freq" in family.defaults
@@ -54,15 +58,21 @@ def _attentions(
     def rope_for(kind: str) -> tuple[Rope, int]:
         local = two_bases and kind == "sliding_attention"
         own = parameters.get(kind, {} if local else parameters)
-        return read_rope(config, own, local_theta if local else theta, plain.head_size, family.aliases, ignored)
+        return read_rope(config, own, local_theta if local else theta, plain.head_size, family, ignored)
 
+    stray_window = kinds is None and not family.slides and "sliding_window" not in ignored
     if kinds is None:
         sliding = [bool(window and family.slides and family.slides(config, i)) for i in range(count)]
         kinds = ["sliding_attention" if slides else "full_attention" for slides in sliding]
     context = max(rope_for(kind)[1] for kind in kinds)
     if context > MAX_CONTEXT:
         raise config.wrong(f"has a context of {context} tokens; the limit is {MAX_CONTEXT}")
-    window = window if window and 0 < window < context else None
+    window = window if window and window < context else None
+    if window and stray_window:  # transformers heeds it in the cache, and not in a prompt
+        raise config.wrong(
+            f"sets sliding_window to {window}, but its family has none. If that has no effect on the model, list it "
+            "in StreamingOnnxConversion's 'ignore_config_keys'"
+        )
     return [
         replace(
             plain,
@@ -88,11 +98,8 @@ def describe(values: Mapping[str, Any], name: str, ignored: Collection[str] = ()
         raise config.wrong(f"has '{activation}' for '{family.activation_key}'; use one of {', '.join(_ACTIVATIONS)}")
     plain = SelfAttention(heads, kv_heads, head_size, head_size**-0.5, rope=None, window=None)
     mixers, context = _attentions(config, family, replace(plain, **family.attention(config)), ignored)
-    mlp = GatedMlp(config.need("intermediate_size", PositiveInt), _ACTIVATIONS[activation])
-    biased = set(family.always_biased)
-    for key, projections in (("attention_bias", ATTENTION), ("mlp_bias", MLP)):
-        if config.get(key, bool) and not family.always_biased:
-            biased.update(projections)
+    mlp = GatedMlp(config.need(family.intermediate_key, PositiveInt), _ACTIVATIONS[activation])
+    biased = {*family.always_biased, *(name for key in family.bias_keys if config.is_on(key) for name in BIASES[key])}
     decoder = Decoder(
         genai_type=family.genai_type,
         vocab=config.need("vocab_size", PositiveInt),
@@ -103,7 +110,9 @@ def describe(values: Mapping[str, Any], name: str, ignored: Collection[str] = ()
         biased=frozenset(biased),
         **family.traits(config),
     )
-    config.refuse_unread({*ignored, *family.inert, "tie_word_embeddings"})
+    config.is_on("tie_word_embeddings")
+    # transformers ignores a key that it does not know, but the model's own code may not.
+    config.refuse_unread({*ignored, *family.inert}, unknown_too=bool(values.get("auto_map")))
     return decoder
 
 
@@ -117,8 +126,10 @@ def check_tensor(name: str, recipe: Recipe, shape: tuple[int, ...]) -> None:
 
 def refuse_mismatch(missing: list[str], extra: list[str], where: str) -> None:
     if missing:
+        instead = f" It holds {some(map(repr, extra), 3)}, which the conversion cannot place." if extra else ""
         raise OliveExtError(
-            f"{where} lacks {some(map(repr, missing))}, which its config calls for. Download the checkpoint again."
+            f"{where} lacks {some(map(repr, missing))}, which its config calls for.{instead} "
+            "Check that the config belongs to these weights."
         )
     if extra:
         raise OliveExtError(
@@ -138,7 +149,7 @@ def bind(decoder: Decoder, model_type: str, tensors: Mapping[str, Recipe], where
                 refuse_mismatch([name], [], where)
             whole, start = found.pop(name), 0
             heights = {part: shapes[part][0] for part in (f"{prefix}.{part}.weight" for part in parts)}
-            check_tensor(name, whole, (sum(heights.values()), decoder.hidden))
+            check_tensor(name, whole, (sum(heights.values()), shapes[next(iter(heights))][1]))
             for part, height in heights.items():
                 found[part] = row_range(whole, start, start := start + height)
     for name in found:

@@ -11,6 +11,7 @@ from olive_ext.checkpoints.config import Config
 QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 ATTENTION = (*QKV, "self_attn.o_proj")
 MLP = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+BIASES = {"attention_bias": ATTENTION, "mlp_bias": MLP}
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,14 @@ class Family:
     """Whether a layer has the sliding window, where `layer_types` does not say."""
     rotates: Callable[[Config, int], bool] = lambda _config, _layer: True
     always_biased: tuple[str, ...] = ()
+    bias_keys: tuple[str, ...] = ("attention_bias",)
+    """Those of `BIASES` that it heeds."""
+    mixes_layers: bool = True
+    """Whether it heeds `layer_types`."""
+    rotates_partly: bool = False
+    covers: Callable[[Mapping[str, Any]], bool] = lambda _: True
+    """Whether the builder has every kind of layer that a config calls for."""
+    intermediate_key: str = "intermediate_size"
     fused: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Tensors that hold several projections, one below the other."""
     activation_key: str = "hidden_act"
@@ -53,9 +62,8 @@ def _gemma2(config: Config) -> dict[str, Any]:
     return _gemma(config) | {"output_norms": True, "logit_cap": config.get("final_logit_softcapping", PositiveFloat)}
 
 
-def _gemma2_attention(config: Config) -> dict[str, Any]:
-    scale = config.need("query_pre_attn_scalar", PositiveFloat) ** -0.5
-    return {"scale": scale, "cap": config.get("attn_logit_softcapping", PositiveFloat)}
+def _gemma_scale(config: Config) -> float:
+    return config.need("query_pre_attn_scalar", PositiveFloat) ** -0.5
 
 
 def _granite(config: Config) -> dict[str, Any]:
@@ -65,6 +73,16 @@ def _granite(config: Config) -> dict[str, Any]:
         "residual_scale": config.get("residual_multiplier", float, 1.0),
         "logit_scale": 1 / config.get("logits_scaling", PositiveFloat, 1.0),
     }
+
+
+def _granite_attention(config: Config) -> dict[str, Any]:
+    return {"scale": config.get("attention_multiplier", PositiveFloat, 1.0)}
+
+
+def _only_attention(values: Mapping[str, Any]) -> bool:
+    kinds = values.get("layer_types")
+    attends = isinstance(kinds, list) and all(kind in ("attention", "full_attention") for kind in kinds)
+    return attends and values.get("num_local_experts") == 0
 
 
 def _smollm3_rotates(config: Config, layer: int) -> bool:
@@ -81,26 +99,32 @@ _GEMMA = {"head_dim": 256, "tie_word_embeddings": True, "bos_token_id": 2, "eos_
 _GEMMA2 = _defaults(256000, 2304, 9216, 26, 8, 8192, num_key_value_heads=4, **_GEMMA)
 _GEMMA2 |= {"hidden_activation": "gelu_pytorch_tanh", "query_pre_attn_scalar": 256, "sliding_window": 4096}
 
+_MISTRAL = Family(
+    "mistral",
+    _defaults(32000, 4096, 14336, 32, 32, 131072, num_key_value_heads=8, sliding_window=4096),
+    slides=lambda _config, _layer: True,
+    bias_keys=(),
+)
+
 FAMILIES = {
-    "llama": Family("llama", _LLAMA),
-    "mistral": Family(
-        "mistral",
-        _defaults(32000, 4096, 14336, 32, 32, 131072, num_key_value_heads=8, sliding_window=4096),
-        slides=lambda _config, _layer: True,
-    ),
-    "qwen2": Family("qwen2", _QWEN, slides=_qwen_slides, always_biased=QKV, inert=("max_window_layers",)),
+    "llama": Family("llama", _LLAMA, bias_keys=tuple(BIASES)),
+    "mistral": _MISTRAL,
+    "ministral": _MISTRAL,
+    "qwen2": Family("qwen2", _QWEN, slides=_qwen_slides, always_biased=QKV, bias_keys=()),
     "qwen3": Family(
         "qwen3",
         _QWEN | {"head_dim": 128},
         attention=lambda _: {"head_norms": True},
         slides=_qwen_slides,
-        inert=("max_window_layers",),
     ),
     "phi3": Family(
         "phi3",
         _defaults(32064, 3072, 8192, 32, 32, 4096, rms_norm_eps=1e-5, eos_token_id=32000, pad_token_id=32000)
         | {"original_max_position_embeddings": 4096},
         slides=lambda _config, _layer: True,
+        bias_keys=(),
+        mixes_layers=False,
+        rotates_partly=True,
         fused={"self_attn.qkv_proj": QKV, "mlp.gate_up_proj": MLP[:2]},
         aliases={"su": "longrope", "yarn": "longrope"},
         inert=("full_attn_mod", "interpolate_factor"),
@@ -116,7 +140,7 @@ FAMILIES = {
         "gemma2",
         _GEMMA2 | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
         _gemma2,
-        _gemma2_attention,
+        lambda config: {"scale": _gemma_scale(config), "cap": config.get("attn_logit_softcapping", PositiveFloat)},
         slides=lambda _config, layer: layer % 2 == 0,
         activation_key="hidden_activation",
         inert=("hidden_act", "sliding_window_size"),
@@ -127,13 +151,21 @@ FAMILIES = {
         | {"vocab_size": 262208, "max_position_embeddings": 131072, "sliding_window_pattern": 6}
         | {"rope_theta": 1e6, "rope_local_base_freq": 1e4},
         _gemma2,
-        lambda config: _gemma2_attention(config) | {"head_norms": True},
+        lambda config: {"scale": _gemma_scale(config), "head_norms": True},
         slides=lambda config, layer: bool((layer + 1) % config.need("sliding_window_pattern", PositiveInt)),
         activation_key="hidden_activation",
-        inert=("hidden_act", "sliding_window_pattern"),
+        inert=("hidden_act", "sliding_window_pattern", "attn_logit_softcapping"),
     ),
-    "granite": Family(
-        "granite", _LLAMA, _granite, lambda config: {"scale": config.get("attention_multiplier", PositiveFloat, 1.0)}
+    "granite": Family("granite", _LLAMA, _granite, _granite_attention, bias_keys=tuple(BIASES)),
+    "granitemoehybrid": Family(
+        "granite",
+        _LLAMA | {"shared_intermediate_size": 1024},
+        _granite,
+        _granite_attention,
+        rotates=lambda config, _layer: config.get("position_embedding_type", str) == "rope",
+        covers=_only_attention,
+        intermediate_key="shared_intermediate_size",
+        fused={"shared_mlp.input_linear": MLP[:2], "shared_mlp.output_linear": MLP[2:]},
     ),
     "smollm3": Family(
         "smollm3",
@@ -142,6 +174,6 @@ FAMILIES = {
         | {"bos_token_id": 128000, "eos_token_id": 128001, "pad_token_id": 128004},
         slides=lambda config, layer: not _smollm3_rotates(config, layer),
         rotates=_smollm3_rotates,
-        inert=("max_window_layers",),
+        bias_keys=tuple(BIASES),
     ),
 }

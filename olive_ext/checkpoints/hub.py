@@ -2,10 +2,11 @@
 
 import io
 import posixpath
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import huggingface_hub as hub
 from huggingface_hub import constants
@@ -22,10 +23,29 @@ from olive_ext.weights.blob import Blob
 
 _TIMEOUT_SECONDS = 10
 _RANGE_BYTES = 64 * KIB
+_BUSY = (408, 429, 500, 502, 503, 504)
+_PAUSES = (1, 2, 4, 8, 8)
+_LONGEST_PAUSE = 300
+
+Answer = TypeVar("Answer")
+Token = str | bool | None
 
 
 def _status(error: Exception) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _retried(request: Callable[[], Answer]) -> Answer:
+    """The Hub's client waits like this for a busy server in its downloads, but not in its other calls."""
+    for pause in _PAUSES:
+        try:
+            return request()
+        except hub_errors.HfHubHTTPError as error:
+            if _status(error) not in _BUSY:
+                raise
+            asked = error.response.headers.get("Retry-After", "")
+            time.sleep(min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else pause)
+    return request()
 
 
 def _explain(error: Exception, repo: str, otherwise: str = "") -> OliveExtError:
@@ -38,6 +58,8 @@ def _explain(error: Exception, repo: str, otherwise: str = "") -> OliveExtError:
             f"The Hub has no model '{repo}' that you may read (HTTP {_status(error)}). Check the spelling; for a "
             f"private or gated model, run `hf auth login`. {otherwise}"
         )
+    elif _status(error) in _BUSY:
+        message = f"The Hub is too busy to give '{repo}' (HTTP {_status(error)}). Try again later. {otherwise}"
     else:
         message = (
             f"The Hub could not be reached for '{repo}', which is not wholly in its cache "
@@ -57,8 +79,8 @@ def _explained(repo: str) -> Iterator[None]:
 
 
 class HubFile(Blob):
-    def __init__(self, repo: str, commit: str, filename: str) -> None:
-        self._repo, self._commit, self._filename = repo, commit, filename
+    def __init__(self, repo: str, commit: str, filename: str, token: Token) -> None:
+        self._repo, self._commit, self._filename, self._token = repo, commit, filename, token
         self.name = f"{repo}/{filename}"
         self._url = hub.hf_hub_url(repo, filename, revision=commit)
         cached = hub.try_to_load_from_cache(repo, filename, revision=commit)
@@ -67,7 +89,8 @@ class HubFile(Blob):
             self.size = self._path.stat().st_size
         else:
             with _explained(repo):
-                self.size = hub.get_hf_file_metadata(self._url, timeout=_TIMEOUT_SECONDS).size or 0
+                found = _retried(lambda: hub.get_hf_file_metadata(self._url, token=token, timeout=_TIMEOUT_SECONDS))
+            self.size = found.size or 0
 
     @property
     def stamp(self) -> str:  # type: ignore[override]
@@ -83,16 +106,23 @@ class HubFile(Blob):
         return io.BufferedReader(_Remote(self), _RANGE_BYTES)
 
     def read_range(self, start: int, stop: int) -> bytes:
-        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        with _explained(self._repo):
-            response = get_session().get(self._url, headers=headers, timeout=_TIMEOUT_SECONDS)
+        headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+
+        def request() -> bytes:
+            response = get_session().get(
+                self._url, headers=build_hf_headers(token=self._token) | headers, timeout=_TIMEOUT_SECONDS
+            )
             hf_raise_for_status(response)
-        return bytes(response.content if response.status_code == 206 else response.content[start:stop])
+            return bytes(response.content if response.status_code == 206 else response.content[start:stop])
+
+        with _explained(self._repo):
+            return _retried(request)
 
     def fetch(self) -> Path:
         if self._path is None:
             with _explained(self._repo):
-                self._path = Path(hub.hf_hub_download(self._repo, self._filename, revision=self._commit))
+                path = hub.hf_hub_download(self._repo, self._filename, revision=self._commit, token=self._token)
+            self._path = Path(path)
         return self._path
 
 
@@ -121,10 +151,16 @@ class _Remote(io.RawIOBase):
 
 
 class HubRepository(Repository):
-    def __init__(self, repo: str, commit: str, names: list[str], moved: tuple[Path, str] | None = None) -> None:
+    def __init__(
+        self, repo: str, commit: str, names: list[str], subfolder: str, token: Token, moved: tuple[Path, str] | None
+    ) -> None:
         super().__init__()
-        self.name, self.revision, self.names = repo, commit, names
-        self._moved = moved
+        self._repo, self._token, self._moved = repo, token, moved
+        self._prefix = f"{subfolder}/" if subfolder else ""
+        self.name, self.revision = f"{repo}/{subfolder}".rstrip("/"), commit
+        self.names = [name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix)]
+        if subfolder and not self.names:
+            raise OliveExtError(f"{repo} has no subfolder '{subfolder}'.")
 
     def fetch(self) -> None:
         super().fetch()
@@ -140,7 +176,7 @@ class HubRepository(Repository):
         assert self.revision
         if referrer:
             name = posixpath.join(posixpath.dirname(referrer), relative_name(name, f"{self.name}/{referrer}"))
-        return HubFile(self.name, self.revision, name)
+        return HubFile(self._repo, self.revision, self._prefix + name, self._token)
 
 
 def _snapshots(repo: str) -> Path:
@@ -151,22 +187,23 @@ def cache_folder() -> Path:
     return Path(constants.HF_HUB_CACHE)
 
 
-def open_hub(repo: str, revision: str | None, otherwise: str) -> Repository:
+def open_hub(repo: str, revision: str | None, otherwise: str, subfolder: str, token: Token) -> Repository:
     """The repository at `revision`, or its cached copy if the Hub cannot be reached."""
     revision = revision or "main"
     reference = _snapshots(repo).parent / "refs" / relative_name(revision, "'revision'")
     try:
-        info = hub.HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
+        info = _retried(lambda: hub.HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS, token=token))
     except Exception as error:
         commit = reference.read_text().strip() if reference.is_file() else revision
         snapshot = _snapshots(repo) / commit
         if isinstance(error, hub_errors.RevisionNotFoundError) or not snapshot.is_dir():
             raise _explain(error, repo, otherwise) from error
         say(f"The Hub gave no answer for {repo}, so its cached revision {commit[:12]} is used.")
-        return HubRepository(repo, commit, files_under(snapshot))
+        return HubRepository(repo, commit, files_under(snapshot), subfolder, token, None)
     assert info.sha
     if revision != info.sha and not (reference.is_file() and reference.read_text().strip() == info.sha):
         moved = reference, info.sha
     else:
         moved = None
-    return HubRepository(repo, info.sha, sorted(file.rfilename for file in info.siblings or ()), moved)
+    names = sorted(file.rfilename for file in info.siblings or ())
+    return HubRepository(repo, info.sha, names, subfolder, token, moved)

@@ -5,14 +5,38 @@ from pathlib import Path
 
 from olive_ext.checkpoints.repository import LocalRepository, Repository
 from olive_ext.errors import OliveExtError, nearest
+from olive_ext.formats.paths import relative_name
 
 _HUB_ID = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*(?:/\w[\w.-]*)?)/?", re.ASCII)
 
 
-def open_repository(location: str, revision: str | None = None) -> Repository:
+def _gguf(subject: str) -> OliveExtError:
+    return OliveExtError(
+        f"{subject} in GGUF, the format of llama.cpp and Ollama, which is not read. Give the Hugging Face checkpoint "
+        "that it was made from; its model card names that as the base model."
+    )
+
+
+def refuse_gguf(repository: Repository) -> None:
+    """For a repository without weights that can be read."""
+    is_ollama = isinstance(repository, LocalRepository) and any(repository.path.glob("blobs/sha256-*"))
+    if is_ollama or any(name.lower().endswith(".gguf") or name.startswith("sha256-") for name in repository.names):
+        raise _gguf(f"{repository.name} has its weights")
+
+
+def open_repository(
+    location: str, revision: str | None = None, subfolder: str | None = None, token: str | bool | None = None
+) -> Repository:
     path = Path(location).expanduser()
+    inside = relative_name(subfolder.rstrip("/\\"), "'subfolder'") if subfolder else ""
     if path.is_dir():
-        return LocalRepository(path)
+        if not (path / inside).is_dir():
+            raise OliveExtError(f"{location} has no subfolder '{subfolder}'.")
+        return LocalRepository(path / inside)
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(4) == b"GGUF":
+                raise _gguf(f"{location} is a model")
     if path.exists():
         raise OliveExtError(f"{location} is a file. Give the folder that holds the model.")
     siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
@@ -22,4 +46,4 @@ def open_repository(location: str, revision: str | None = None) -> Repository:
         raise OliveExtError(no_folder)
     from olive_ext.checkpoints.hub import open_hub
 
-    return open_hub(hub_id[1], revision, no_folder)
+    return open_hub(hub_id[1], revision, no_folder, inside, token)

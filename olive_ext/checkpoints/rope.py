@@ -8,9 +8,16 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
 from olive_ext.checkpoints.config import Config
+from olive_ext.checkpoints.families import Family
 from olive_ext.description import Rope
 
 ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+# transformers ignores the settings of another type, and those that only other runtimes read.
+_IGNORED = (
+    *("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    *("low_freq_factor", "high_freq_factor", "short_factor", "long_factor"),
+    *("attn_factor", "extrapolation_factor", "finetuned"),
+)
 
 
 def _llama3(base: np.ndarray, settings: Config, trained: int) -> np.ndarray:
@@ -29,7 +36,7 @@ def _yarn(base: np.ndarray, settings: Config, theta: float, trained: int, factor
 
     first = pair_that_turns(settings.get("beta_fast", float) or 32)
     last = pair_that_turns(settings.get("beta_slow", float) or 1)
-    if settings.get("truncate", bool, True):
+    if settings.is_on("truncate", default=True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * base.size - 1)
     stretched = np.clip((np.arange(base.size) - first) / ((last - first) or 0.001), 0, 1)
@@ -47,18 +54,22 @@ def read_rope(
     parameters: Mapping[str, Any],
     theta: float,
     head_size: int,
-    aliases: Mapping[str, str],
+    family: Family,
     ignored: Collection[str],
 ) -> tuple[Rope, int]:
     """The rotation that `parameters` describe, and the longest sequence that it is meant for."""
     settings = Config(parameters, {}, f"{config.name}, in its RoPE settings,")
     context = config.need("max_position_embeddings", PositiveInt)
     kind = settings.get("rope_type", str, settings.get("type", str, "default"))
-    kind = aliases.get(kind, kind)
+    kind = family.aliases.get(kind, kind)
     if kind not in ROPE_TYPES:
         raise config.wrong(f"has the RoPE type '{kind}'; the supported ones are {', '.join(ROPE_TYPES)}")
     theta = settings.get("rope_theta", PositiveFloat, theta)
     share = settings.get("partial_rotary_factor", PositiveFloat, config.get("partial_rotary_factor", PositiveFloat, 1))
+    if share != 1 and not family.rotates_partly:
+        if kind != "default":
+            raise config.wrong(f"has a 'partial_rotary_factor', which its family cannot combine with '{kind}' RoPE")
+        share = 1
     rotated = int(head_size * share)
     if rotated % 2 or not 0 < rotated <= head_size:
         raise config.wrong(f"rotates {rotated} of a head's {head_size} features; that must be even and within the head")
@@ -88,5 +99,5 @@ def read_rope(
         factor = settings.get("factor", PositiveFloat, context / trained)
         gain = settings.get("attention_factor", float, math.sqrt(1 + math.log(max(factor, 1)) / math.log(trained)))
         rope = Rope(_floats(base / short), gain, trained, _floats(base / long))
-    settings.refuse_unread({*ignored, "finetuned", *(["factor"] if kind == "default" else [])})
+    settings.refuse_unread({*ignored, *_IGNORED}, unknown_too=True)
     return rope, context

@@ -1,5 +1,6 @@
 """The tensors of a Hugging Face checkpoint, in one file or in the shards that its index lists."""
 
+from olive_ext.checkpoints.locations import refuse_gguf
 from olive_ext.checkpoints.repository import Repository
 from olive_ext.checkpoints.safetensors import read_safetensors
 from olive_ext.checkpoints.torch_archive import read_torch_archive
@@ -33,7 +34,8 @@ def read_tensors(repository: Repository) -> dict[str, Recipe]:
                 )
             tensors[tensor] = shards[shard][tensor]
         return tensors
-    others = [name for name in repository.names if name.endswith((".gguf", ".safetensors", ".bin", ".h5", ".msgpack"))]
+    refuse_gguf(repository)
+    others = [name for name in repository.names if name.endswith((".safetensors", ".bin", ".h5", ".msgpack"))]
     found = f" It has {some(others)}: shards need their index, and other formats are not read." if others else ""
     raise OliveExtError(
         f"{repository.name} has no model.safetensors, pytorch_model.bin or index of their shards.{found}"

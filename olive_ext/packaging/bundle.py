@@ -23,6 +23,7 @@ _RUNTIME = (
     *("__init__", "errors", "runtime/*", "providers/*"),
     *(f"common/{name}" for name in ("__init__", "console", "documents", "files", "privacy", "process", "units")),
     *(f"formats/{name}" for name in ("__init__", "configs", "manifest", "memory", "paths", "spec", "tokenizer")),
+    "formats/template",
     *(f"hardware/{name}" for name in ("__init__", "devices", "gpus", "machine")),
     *(f"serve/{name}" for name in ("__init__", "ensemble", "fields", "service")),
 )

@@ -47,6 +47,18 @@ class Unpacked(Derived):
 
 
 @dataclass(frozen=True)
+class MiddleCodes(Recipe):
+    """The zeros of a symmetric scheme, which stores none."""
+
+    shape: tuple[int, ...]
+    bits: int
+    dtype = np.dtype(np.uint8)
+
+    def read(self, rows: range, columns: range) -> np.ndarray:
+        return np.full((len(rows), len(columns)), 1 << (self.bits - 1), np.uint8)
+
+
+@dataclass(frozen=True)
 class GroupCoded(Derived):
     """(code - zero) * scale, where each group of a row's columns has its own zero and scale."""
 

@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from olive_ext.common.documents import decode_text
 from olive_ext.errors import OliveExtError
+from olive_ext.formats.template import Template, find_template, named_tokens
 from olive_ext.formats.tokenizer import load_tokenizer
-from olive_ext.runtime.folder import TOKENIZER, BuiltModel
-from olive_ext.runtime.template import Template, find_template
+from olive_ext.runtime.folder import TEMPLATE, TOKENIZER, BuiltModel
+from olive_ext.runtime.literal import LiteralEncoder
 
 Message = Mapping[str, Any]
 
@@ -21,16 +23,13 @@ class Tokenizer:
         added = self._inner.get_added_tokens_decoder().items()
         self.specials = {token.content: number for number, token in added if token.special}
         self._settings = folder.config("special_tokens_map.json") | folder.config("tokenizer_config.json")
-        self._named = {
-            key: value.get("content") if isinstance(value, dict) else value
-            for key, value in self._settings.items()
-            if key.endswith("_token") and isinstance(value, str | dict)
-        }
-        self.end_id: int | None = self.specials.get(str(self._named.get("eos_token")))
+        self.end_id: int | None = self.specials.get(named_tokens(self._settings).get("eos_token"))
 
     @cached_property
     def template(self) -> Template | None:
-        return find_template(self._folder, self._settings, self._named)
+        content = self._folder.texts.get(TEMPLATE)
+        text = None if content is None else decode_text(content, str(self._folder.path / TEMPLATE))
+        return find_template(text, self._settings)
 
     @cached_property
     def spellings(self) -> list[str]:
@@ -57,6 +56,10 @@ class Tokenizer:
             rests.setdefault(re.escape(name[0]), []).append(re.escape(name[1:]))
         return re.compile("|".join(f"{first}(?={'|'.join(rest)})" for first, rest in rests.items()) or "(?!)")
 
+    @cached_property
+    def _literal(self) -> LiteralEncoder:
+        return LiteralEncoder(self._inner)
+
     def require_template(self) -> Template:
         if self.template is None:
             raise OliveExtError(
@@ -65,14 +68,20 @@ class Tokenizer:
             )
         return self.template
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        """A special token that a message spells out stays text, so that it cannot end the turn or start another."""
+    def encode_chat(self, messages: Sequence[Message], **variables: Any) -> list[int]:
+        """A special token that a message spells out stays text, so that it cannot end the turn or start another.
+
+        `variables` go to the template.
+        """
         cut = secrets.token_hex(12)
 
         def defused(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return {key: defused(inner) for key, inner in value.items()}
+            if isinstance(value, list):
+                return list(map(defused, value))
             return self._inside_special.sub(rf"\g<0>{cut}", value) if isinstance(value, str) else value
 
-        text = self.require_template().render(
-            [{key: defused(value) for key, value in entry.items()} for entry in messages]
-        )
-        return [token for piece in text.split(cut) for token in self.encode(piece, plain=True)]
+        text = self.require_template().render(defused(list(messages)), **defused(variables))
+        tokens = self.encode(text, plain=True)
+        return self._literal.encode(text, cut) if cut in text else tokens

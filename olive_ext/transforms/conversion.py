@@ -1,14 +1,17 @@
 """StreamingOnnxConversion: a checkpoint becomes a standard-operator ONNX model."""
 
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 import onnx_ir as ir
 from pydantic import Field
 
 from olive_ext.checkpoints.checkpoint import Checkpoint
+from olive_ext.checkpoints.config import with_floats
 from olive_ext.checkpoints.describe import bind, describe
-from olive_ext.checkpoints.tokenizer import companions_of, special_tokens
+from olive_ext.checkpoints.tokenizer import TOKENIZER, companions_of, special_tokens
 from olive_ext.errors import OliveExtError
+from olive_ext.formats.companions import Companion
 from olive_ext.formats.spec import INPUTS_EMBEDS
 from olive_ext.graph.decoder import OPSET, build_decoder
 from olive_ext.graph.genai import record_decoder
@@ -57,17 +60,19 @@ class StreamingOnnxConversion(Transform):
         if not isinstance(model, Checkpoint):
             raise OliveExtError("StreamingOnnxConversion takes a checkpoint, but its input is already an ONNX model.")
         context.notes += model.notes
-        graphs = self._build(model, context) if model.has_builder else self._export(model, context)
+        companions = companions_of(model, with_tokenizer=self.save_metadata_for_token_generation)
+        graphs = self._build(model, companions, context) if model.has_builder else self._export(model, context)
         if self.torch_dtype and self.torch_dtype.endswith("16"):
             for graph in graphs.values():
                 to_float16(graph, HalfPolicy(lambda name: name == INPUTS_EMBEDS))
-        companions = companions_of(model) if self.save_metadata_for_token_generation else {}
-        if companions and "tokenizer.json" not in companions:
+        if not self.save_metadata_for_token_generation:
+            companions = {}
+        elif TOKENIZER not in companions:
             context.notes.append(f"{model.repository.name} has no tokenizer, so the output has none.")
         attributes: dict[str, Any] = {**model.config, "_name_or_path": model.repository.name}
         return LazyModel(graphs, companions, attributes)
 
-    def _build(self, checkpoint: Checkpoint, context: Context) -> dict[str, ir.Model]:
+    def _build(self, checkpoint: Checkpoint, companions: dict[str, Companion], context: Context) -> dict[str, ir.Model]:
         config, source = checkpoint.config, checkpoint.repository.name
         decoder = describe(config, f"The config of {source}", self.ignore_config_keys)
         weights = bind(decoder, config["model_type"], checkpoint.tensors, source)
@@ -82,7 +87,7 @@ class StreamingOnnxConversion(Transform):
                 prefix=self.inputs_embeds,
                 centres_keys=context.provider.centres_keys,
             )
-            record_decoder(graphs[name], decoder, special_tokens(checkpoint))
+            record_decoder(graphs[name], decoder, special_tokens(checkpoint, companions, decoder.vocab))
         return graphs
 
     def _export(self, checkpoint: Checkpoint, context: Context) -> dict[str, ir.Model]:
@@ -91,4 +96,5 @@ class StreamingOnnxConversion(Transform):
         from olive_ext.transforms.export import export
 
         context.notes.append(f"'{checkpoint.config['model_type']}' has no builder, so torch's exporter traces it.")
+        checkpoint = replace(checkpoint, config=with_floats(checkpoint.config))
         return {SINGLE: export(checkpoint, self.target_opset or OPSET, context.notes)}

@@ -108,6 +108,11 @@ def _bind(model: Any, checkpoint: Checkpoint, notes: list[str]) -> dict[str, Rec
             missing.append(names[0])
     body = {name for name, _ in model.base_model.named_children()}
     extra = [name for name in saved if not _COMPUTED.fullmatch(name)]
+    if extra and any(".experts." in name for name in missing):
+        raise OliveExtError(
+            f"{checkpoint.repository.name} is a mixture of experts, which olive-ext cannot convert yet, because "
+            "transformers rearranges their tensors as it loads them. Give an ONNX export of it to the other passes."
+        )
     refuse_mismatch(missing, [name for name in extra if name.partition(".")[0] in body], checkpoint.repository.name)
     if extra:
         notes.append(f"{type(model).__name__} has no use for the other heads' tensors {some(extra)}.")

@@ -11,9 +11,10 @@ from olive_ext.checkpoints import meta, shards
 from olive_ext.checkpoints.checkpoint import Checkpoint, read_checkpoint
 from olive_ext.checkpoints.locations import open_repository
 from olive_ext.checkpoints.repository import LocalRepository, Repository, check_header_size
+from olive_ext.checkpoints.tokenizer import TOKENIZER, add_ends, tokenizer_of
 from olive_ext.errors import OliveExtError, nearest, some
 from olive_ext.formats.companions import Companion
-from olive_ext.formats.configs import SETTINGS, scrubbed_file
+from olive_ext.formats.configs import GENERATION_CONFIG, SETTINGS, scrubbed_file
 from olive_ext.formats.spec import GENAI_CONFIG, STAGES
 from olive_ext.transforms.base import SINGLE, LazyModel
 from olive_ext.weights.compare import Comparer
@@ -26,7 +27,13 @@ _SETTINGS = {
     ONNX: ("model_path", "onnx_file_name", "model_attributes", "inference_settings"),
     COMPOSITE: ("model_path", "model_components", "model_component_names", "model_attributes"),
 }
-_LOAD_SETTINGS = ("revision", "trust_remote_code", "attn_implementation", "torch_dtype", "dtype", "device_map")
+_HONOURED: dict[str, Any] = {"revision": str, "subfolder": str, "token": str | bool}
+# These steer how transformers would hold or run the model, and not what it computes.
+_HARMLESS = (
+    *("trust_remote_code", "attn_implementation", "torch_dtype", "dtype", "device_map", "max_memory"),
+    *("low_cpu_mem_usage", "use_cache", "use_safetensors"),
+)
+_HARMLESS_WHEN_OFF = ("force_download", "local_files_only", "load_in_4bit", "load_in_8bit", "use_auth_token")
 _COMPANIONS = (
     *("config.json", "generation_config.json", "genai_config.json", "preprocessor_config.json", "normalizer.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "vocab.json"),
@@ -71,36 +78,51 @@ class Source:
     def to_json(self) -> dict[str, Any]:
         return {"type": self.type, "config": dict(self.settings)}
 
-    def _check(self) -> None:
+    @property
+    def _load_kwargs(self) -> dict[str, Any]:
+        load = self.settings.get("load_kwargs") or {}
+        load = {**load, **(load.get("extra_args") or {}), "extra_args": None}
+        return {key: value for key, value in load.items() if value not in (None, {})}
+
+    def check(self) -> None:
         if self.type not in _SETTINGS:
             raise OliveExtError(
                 f"The streaming passes take an HfModel, an OnnxModel or a CompositeModel, not '{self.type}'."
                 f"{nearest(self.type, ('HfModel', 'OnnxModel', 'CompositeModel'))}"
             )
-        load = self.settings.get("load_kwargs") or {}
-        if not isinstance(load, dict) or not isinstance(self.settings.get("model_attributes") or {}, dict):
+        if not all(isinstance(self.settings.get(key) or {}, dict) for key in ("load_kwargs", "model_attributes")):
             raise OliveExtError("The input model's 'load_kwargs' and 'model_attributes' must be objects, in braces.")
-        load = {**load, **(load.get("extra_args") or {}), "extra_args": None}
-        for given, known in ((self.settings, _SETTINGS[self.type]), (load, _LOAD_SETTINGS)):
-            for key, value in given.items():
-                if value and key not in known:
+        # transformers takes a key of the config here, so false is a choice like any other.
+        load = [key for key, value in self._load_kwargs.items() if value or key not in _HARMLESS_WHEN_OFF]
+        settings = [key for key, value in self.settings.items() if value]
+        for given, known in ((settings, _SETTINGS[self.type]), (load, (*_HONOURED, *_HARMLESS))):
+            for key in given:
+                if key not in known:
                     remedy = nearest(key, known) or " Remove it."
                     raise OliveExtError(f"The streaming passes cannot honour the input model's '{key}'.{remedy}")
+        for key, kind in _HONOURED.items():
+            if not isinstance(self._load_kwargs.get(key, ""), kind):
+                raise OliveExtError(f"The input model's '{key}' must be a text, in quotes.")
         if self.type != COMPOSITE and not isinstance(self.settings.get("model_path"), str):
             raise OliveExtError("The input model needs a 'model_path': a folder, a file or a Hub id.")
 
     def open(self, comparer: Comparer) -> Opened:
         """Reads configs, graphs and tensor headers."""
-        self._check()
+        self.check()
         if self.type == HF:
-            load = self.settings.get("load_kwargs") or {}
-            repository = open_repository(self.location, {**load, **(load.get("extra_args") or {})}.get("revision"))
-            adapter = open_repository(path) if (path := self.settings.get("adapter_path")) else None
+            load, path = self._load_kwargs, self.settings.get("adapter_path")
+            repository = open_repository(self.location, **{key: load.get(key) for key in _HONOURED})
+            adapter = open_repository(path, token=load.get("token")) if path else None
             checkpoint = read_checkpoint(repository, comparer, adapter, self.settings.get("task"))
             return Opened(checkpoint, [repository, *([adapter] if adapter else [])])
         opened = self._open_onnx() if self.type == ONNX else self._open_components()
         lazy_model, attributes = opened.model, dict(self.settings.get("model_attributes") or {})
         assert isinstance(lazy_model, LazyModel)
+        if self.type == ONNX and TOKENIZER in lazy_model.companions:
+            proved, ends = tokenizer_of(opened.repositories[-1], lazy_model.attributes)
+            lazy_model.companions |= {name: file for name, file in proved.items() if name in lazy_model.companions}
+            if lazy_model.companions.keys() & {GENERATION_CONFIG, GENAI_CONFIG}:
+                add_ends(lazy_model.companions, ends)
         for path in map(Path, attributes.pop("additional_files", None) or ()):
             for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
                 if not file.is_dir() and file.suffix != ".onnx":

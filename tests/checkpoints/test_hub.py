@@ -6,7 +6,7 @@ import pytest
 
 from support import checkpoints
 from support.hub import Hub
-from support.workflows import command, contents, run
+from support.workflows import CONVERT, command, contents, document, run, saved
 
 
 @pytest.fixture
@@ -42,6 +42,16 @@ def test_preflight_download_new_revision_and_offline(hub, tmp_path):
     assert contents("offline") == contents("out")
     unreachable = olive_run(hub, "team/other")
     assert unreachable.returncode == 1 and "could not be reached" in unreachable.stderr
+
+
+def test_a_private_subfolder_on_a_busy_hub(hub, llama):
+    hub.repos["team/private"] = {f"final/{path.name}": path.read_bytes() for path in llama.path.iterdir()}
+    hub.token, hub.busy = "open-sesame", {"api": 503, "HEAD": 429, "range": 500}
+    load = {"token": hub.token, "subfolder": "final", "torch_dtype": "float16", "trust_remote_code": True}
+    workflow = document(CONVERT, input_model={"type": "HfModel", "model_path": "team/private", "load_kwargs": load})
+    result = command("olive-ext", "run", saved(workflow), "-o", "out", env=hub.environment)
+    assert result.returncode == 0 and not hub.busy, result.stderr
+    assert contents("out") == contents(run(document(CONVERT), llama.path, "local"))
 
 
 @pytest.mark.parametrize(("model", "message"), [("team/gated", "is gated"), ("team/modle", "Check the spelling")])

@@ -17,7 +17,7 @@ import transformers
 from olive_ext.errors import OliveExtError
 from support import checkpoints, decoding
 from support.decoding import logit_error
-from support.prequantized import save_grouped, save_quantized
+from support.prequantized import save_grouped, save_packed, save_quantized
 from support.workflows import CONVERT, HALF, OPTIMIZE, QUANTIZE, build, contents, run
 
 
@@ -171,6 +171,83 @@ def test_adapters_merge_as_peft_merges_them(tmp_path, model_type, settings):
     assert logit_error(run("llama_v2_cpu_fp32", made.path, adapter="adapter"), merged) < 1e-4
     assert logit_error("out", made.model) > 1e-2
     assert logit_error(build(made.path, CONVERT, QUANTIZE | {"bits": 8}, adapter="adapter"), merged) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("tied", "settings"),
+    [
+        (False, {"trainable_token_indices": list(range(319, 0, -2))}),
+        (True, {"trainable_token_indices": {"embed_tokens": list(range(0, 320, 2))}}),
+        (True, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        (True, {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True}),
+    ],
+)
+def test_adapters_of_the_embedding_run_as_they_do_in_peft(tmp_path, tied, settings):
+    made = checkpoints.make(tmp_path / "base", "llama", tie_word_embeddings=tied)
+    adapted = peft.get_peft_model(checkpoints.load(made.path), peft.LoraConfig(**settings)).eval()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        for parameter in (parameter for parameter in adapted.parameters() if parameter.requires_grad):
+            parameter.add_(0.05 * torch.randn_like(parameter))
+    adapted.save_pretrained("adapter")
+    assert logit_error(build(made.path, CONVERT, adapter="adapter"), adapted) < 1e-4
+    assert logit_error("out", made.model) > 1e-2
+
+
+@pytest.mark.parametrize(
+    ("bits", "group", "symmetric", "shuffled"), [(4, 32, True, False), (4, 16, False, True), (8, None, True, False)]
+)
+def test_packed_compressed_tensors_are_repacked_without_loss(own_llama, bits, group, symmetric, shuffled, capsys):
+    save_packed(own_llama, bits, group, symmetric=symmetric, shuffled=shuffled)
+    assert logit_error(build(own_llama.path, CONVERT), own_llama.model) < 1e-4
+    floats = ["/model/layers.0/self_attn/q_proj/MatMul", "/lm_head/*", "*embed_tokens*"]
+    folder = build(own_llama.path, CONVERT, QUANTIZE | {"nodes_to_exclude": floats, "accuracy_level": 0})
+    assert logit_error(folder, own_llama.model) < 1e-4
+    assert "13 repacked without loss" in capsys.readouterr().out
+
+
+def test_tensors_saved_without_the_head(tmp_path):
+    made = checkpoints.make(tmp_path / "source", "qwen3", tie_word_embeddings=True)
+    made.edit_tensors(lambda tensors: tensors.update({n.removeprefix("model."): tensors.pop(n) for n in list(tensors)}))
+    assert logit_error(build(made.path, CONVERT), made.reload().model) < 1e-4
+
+
+def test_experts_are_refused_for_what_they_are(tmp_path):
+    made = checkpoints.make(tmp_path / "source", "mixtral", num_local_experts=2, num_hidden_layers=1)
+    with pytest.raises(OliveExtError, match=r"mixture of experts|cannot trace this 'mixtral'"):
+        build(made.path, CONVERT)
+
+
+@pytest.mark.parametrize(
+    ("file", "given"),
+    [
+        ("m/q4.gguf", "m/q4.gguf"),
+        ("m/q4.gguf", "m"),
+        ("m/blobs/sha256-1f", "m/blobs/sha256-1f"),
+        ("m/blobs/sha256-1f", "m"),
+    ],
+)
+def test_gguf_is_refused_by_name(file, given):
+    Path(file).parent.mkdir(parents=True)
+    Path(file).write_bytes(b"GGUF\x03\0\0\0")
+    with pytest.raises(OliveExtError, match=r"GGUF.*Hugging Face checkpoint"):
+        build(given, CONVERT)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"group_size": 64, "bits": 4}, "with MLX"),
+        ({"load_in_4bit": True}, "with bitsandbytes"),
+        ({"quant_algo": "NVFP4"}, "ModelOpt"),
+        ({"bits": 4, "desc_act": False}, "no 'quant_method'"),
+        ("int4", "'quantization_config'"),
+    ],
+)
+def test_quantization_without_a_method(own_llama, settings, message):
+    own_llama.edit_config(quantization_config=settings)
+    with pytest.raises(OliveExtError, match=message):
+        build(own_llama.path, CONVERT)
 
 
 def test_an_adapter_that_cannot_be_merged_is_refused(llama):

@@ -12,6 +12,8 @@ def long_rope(pairs):
 
 TRAINED = {"original_max_position_embeddings": 16}
 GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 5}
+DENSE_GRANITE = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "num_experts_per_tok": 0}
+DENSE_GRANITE |= {"shared_intermediate_size": 80, "mamba_n_heads": 8, "attention_multiplier": 0.2}
 
 
 CASES = {
@@ -24,6 +26,10 @@ CASES = {
     "llama3": ("llama", rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=2.0, **TRAINED)),
     "mistral": ("mistral", {"sliding_window": 5, "head_dim": 32}),
     "mistral-no-window": ("mistral", {"sliding_window": None}),
+    "ministral": (
+        "ministral",
+        {"sliding_window": 5, "head_dim": 32, "layer_types": ["full_attention", "sliding_attention"]},
+    ),
     "qwen2-window-off": ("qwen2", {"sliding_window": 5, "use_sliding_window": False, "max_window_layers": 0}),
     "qwen2-window": ("qwen2", {"sliding_window": 5, "use_sliding_window": True, "max_window_layers": 1}),
     "qwen2-yarn": ("qwen2", rope("yarn", factor=4.0, **TRAINED)),
@@ -42,5 +48,6 @@ CASES = {
         "granite",
         {"embedding_multiplier": 12.0, "residual_multiplier": 0.22, "attention_multiplier": 0.1, "logits_scaling": 8.0},
     ),
+    "granite4": ("granitemoehybrid", DENSE_GRANITE | {"position_embedding_type": "rope", "residual_multiplier": 0.5}),
     "smollm3": ("smollm3", {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 5}),
 }

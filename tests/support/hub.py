@@ -13,6 +13,9 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repos, self.gated, self.sent = {}, set(), {}
+        self.token = None
+        self.busy = {}
+        """The status with which to refuse the next request of a kind: "api", "HEAD" or "range"."""
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     @property
@@ -49,9 +52,13 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         found = re.match(r"/(api/models/)?([^/]+/[^/?]+)(?:/\w+/[^/?]+/?([^?]*))?", self.path)
-        if not found or found[2] not in self.server.repos:
+        allowed = not self.server.token or self.headers.get("Authorization") == f"Bearer {self.server.token}"
+        if not found or found[2] not in self.server.repos or not allowed:
             return self.answer(401, X_Error_Code="RepoNotFound")
         is_api, repo, name = found.groups()
+        kind = "api" if is_api else "range" if "Range" in self.headers else self.command
+        if status := self.server.busy.pop(kind, None):
+            return self.answer(status, Retry_After=0)
         files = self.server.repos[repo]
         commit = hashlib.sha1(b"".join(files.values())).hexdigest()
         if is_api:

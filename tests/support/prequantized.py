@@ -24,6 +24,30 @@ def save_quantized(made, settings, encode):
     made.edit_config(quantization_config=settings)
 
 
+def save_packed(made, bits, group_size, *, symmetric, shuffled=False):
+    """As compressed-tensors stores signed integers: raised by half their range, with zeros packed down the columns."""
+    rng, half = np.random.default_rng(0), 2 ** (bits - 1)
+
+    def encode(weight):
+        groups = np.arange(weight.shape[1]) // (group_size or weight.shape[1])
+        groups = rng.permutation(groups) if shuffled else groups
+        shape = (len(weight), groups.max() + 1)
+        zeros = np.zeros(shape, int) if symmetric else rng.integers(-2, 2, shape)
+        scales = (rng.uniform(0.5, 1, shape) / 2**bits).astype(np.float16)
+        codes = np.clip(np.rint(weight / scales[:, groups]) + zeros[:, groups], -half, half - 1)
+        parts = {"weight_packed": words(codes + half, bits), "weight_scale": torch.from_numpy(scales)}
+        parts |= {} if symmetric else {"weight_zero_point": words(zeros.T + half, bits).T}
+        parts |= {"weight_g_idx": torch.from_numpy(groups.astype(np.int32))} if shuffled else {}
+        return parts | {"weight_shape": torch.tensor(weight.shape)}, (codes - zeros[:, groups]) * scales[:, groups]
+
+    scheme = {"type": "int", "num_bits": bits, "group_size": group_size, "symmetric": symmetric}
+    groups = {
+        "group_0": {"targets": ["Linear"], "weights": scheme | {"strategy": "group" if group_size else "channel"}}
+    }
+    settings = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}
+    save_quantized(made, settings, encode)
+
+
 def save_grouped(made, settings, *, biases=False):
     """As GPTQ or AWQ store it."""
     rng, bits = np.random.default_rng(0), settings["bits"]
