@@ -136,7 +136,7 @@ def checked_skeleton(model: ir.Model, provider: Provider, *, final: bool) -> Ske
     if final and (faults := provider_faults(model, provider)):
         raise OliveExtError(
             f"The model would not run correctly on {provider.title}, where {'; '.join(faults)}. "
-            "Build for another provider, or use the streaming passes for those nodes."
+            "Build for another provider or at another opset. If a stock pass made those nodes, use its streaming twin."
         )
     for node in model.graph.all_nodes():
         for value in node.outputs:

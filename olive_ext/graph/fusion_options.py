@@ -7,6 +7,8 @@ from typing import Any
 from olive_ext.common.privacy import import_onnxruntime
 from olive_ext.errors import OliveExtError, nearest
 
+_MASK_FORMATS = range(4)
+
 
 def _options_class() -> Any:
     if import_onnxruntime() is None:
@@ -25,18 +27,20 @@ def _known() -> list[str]:
 
 
 def check_fusion_options(options: Mapping[str, Any]) -> None:
-    for name in options:
+    for name, value in options.items():
         if name not in _known():
             raise OliveExtError(f"'optimization_options' has no key '{name}'.{nearest(name, _known())}")
+        if name == "attention_op_type":
+            if value is not None:
+                raise OliveExtError("'attention_op_type' has no effect here. Choose the attention with 'use_gqa'.")
+        elif name == "attention_mask_format":
+            if value not in _MASK_FORMATS:
+                raise OliveExtError(f"'{name}' in 'optimization_options' must be a number from 0 to 3, not {value!r}.")
+        elif value not in (True, False):
+            raise OliveExtError(f"'{name}' in 'optimization_options' must be true or false, not {value!r}.")
 
 
 def make_fusion_options(model_type: str, options: Mapping[str, Any]) -> Any:
-    module = _options_class()
-    result = module.FusionOptions(model_type)
+    result = _options_class().FusionOptions(model_type)
     vars(result).update(options)
-    if kind := options.get("attention_op_type"):
-        kinds = module.AttentionOpType.__members__
-        if kind not in kinds:
-            raise OliveExtError(f"'attention_op_type' must be one of {', '.join(kinds)}, not '{kind}'.")
-        result.attention_op_type = kinds[kind]
     return result

@@ -17,6 +17,13 @@ def takes_past(model: ir.Model) -> bool:
     return any(state_output(value.name) for value in model.graph.inputs)
 
 
+def free_head_size(model: ir.Model) -> None:
+    """Lets the empty cache of the first step, which no branch reads, have heads of any size."""
+    for value in model.graph.inputs:
+        if state_output(value.name) and value.shape is not None:
+            value.shape = ir.Shape([*value.shape[:-1], "head_size"])
+
+
 def _either(name: str, first: Value, second: Value | None) -> Value:
     """A value that either of the two fits."""
     shape = first.shape

@@ -64,13 +64,24 @@ class OptimizerOptions:
             return next((config[key] for key in keys if isinstance(config.get(key), int)), 0)
 
         from_config = _MODEL_TYPES.get(config.get("model_type", ""), config.get("model_type"))
-        heads = first("num_attention_heads", "num_heads", "n_head", "n_heads", "encoder_attention_heads")
+        heads = self.num_heads or first(
+            "num_attention_heads", "num_heads", "n_head", "n_heads", "encoder_attention_heads"
+        )
+        # The optimizer means the width of the joined heads, which need not be the model's.
+        width = heads * first("d_kv", "head_dim") or first("hidden_size", "d_model", "n_embd", "dim")
+        if self.hidden_size and (not heads or self.hidden_size % heads):
+            raise OliveExtError(
+                f"'hidden_size' is the width of all attention heads together, so it needs a 'num_heads' that divides "
+                f"{self.hidden_size}{f', not {heads}' if heads else ''}. Correct them, or remove both."
+            )
+        if self.num_heads and width % heads and not self.hidden_size:
+            raise OliveExtError(f"'num_heads' is {heads}, which does not divide the model's width of {width}.")
         return replace(
             self,
             model_type=self.model_type or (from_config if from_config in _optimizer().MODEL_TYPES else "bert"),
-            num_heads=self.num_heads or heads,
+            num_heads=heads,
             num_key_value_heads=self.num_key_value_heads or first("num_key_value_heads"),
-            hidden_size=self.hidden_size or first("hidden_size", "d_model", "n_embd", "dim"),
+            hidden_size=self.hidden_size or (width if heads and not width % heads else 0),  # 0 is read off the graph
         )
 
 
@@ -106,11 +117,15 @@ def _apply_level(skeleton: Skeleton, level: int, only_level: bool) -> None:
     skeleton.proto = proto
 
 
+def check_model_type(model_type: str) -> None:
+    known = [name for name in _optimizer().MODEL_TYPES if name != "phi"]
+    if model_type not in known:
+        raise OliveExtError(f"'model_type' must be one of {', '.join(known)}.{nearest(model_type, known)}")
+
+
 def run_ort_optimizer(model: ir.Model, settings: OptimizerOptions, provider: Provider) -> ir.Model:
     optimizer, model_type = _optimizer(), settings.model_type or ""
-    if model_type not in optimizer.MODEL_TYPES or model_type == "phi":
-        known = [name for name in optimizer.MODEL_TYPES if name != "phi"]
-        raise OliveExtError(f"'model_type' must be one of {', '.join(known)}.{nearest(model_type, known)}")
+    check_model_type(model_type)
     level = settings.level
     if level is None:
         # The level is applied with the CPU's kernels, which would fill a float16 graph with casts.

@@ -1,8 +1,10 @@
-"""Rewrites valid forms that a provider gets wrong into equal ones that it gets right."""
+"""Rewrites valid forms that a provider lacks or gets wrong into equal ones that it gets right."""
+
+from collections.abc import Collection
 
 import onnx_ir as ir
 
-from olive_ext.graph.emit import Emitter, operator_of
+from olive_ext.graph.emit import MICROSOFT, Emitter, operator_of, replace
 from olive_ext.graph.fuse import ROTARY
 from olive_ext.providers.table import Provider
 
@@ -45,7 +47,27 @@ def _drop_allowzero(model: ir.Model) -> None:
             del node.attributes["allowzero"]
 
 
+def _respell_activations(model: ir.Model, available: Collection[str]) -> None:
+    """The standard's newer activations, in the operators that came before them."""
+    missing = {"Gelu", "Mish", "HardSwish"}.difference(available)
+    nodes = [node for node in model.graph.all_nodes() if operator_of(node) in missing]
+    if not nodes:
+        return
+    e = Emitter(model.graph)
+    for node in nodes:
+        x = node.inputs[0]
+        e.before(node)
+        if node.op_type == "Gelu":
+            y = e(f"{MICROSOFT}::{'FastGelu' if node.attributes.get_string('approximate') == 'tanh' else 'Gelu'}", x)
+        else:
+            y = e("Mul", x, e("Tanh", e("Softplus", x)) if node.op_type == "Mish" else e("HardSigmoid", x, alpha=1 / 6))
+        replace(node.outputs[0], y)
+        e.graph.remove(node, safe=True)
+
+
 def avoid_provider_bugs(model: ir.Model, provider: Provider) -> None:
+    if provider.operators is not None:
+        _respell_activations(model, provider.operators)
     _keep_subgraphs_in_floats(model)
     if provider.free_split:
         _copy_before_rotation(model)

@@ -42,11 +42,17 @@ class Calibration:
 
     def choices(self, site: Site, *, free: bool, usual: QuantSpec) -> list[Rounded]:
         """The ways to quantize a site. The first is the one whose sensitivity is measured."""
-        if not free:
+        if not free or self.scheme.wants_eight_bits(site):
             return [self.quantized(site, usual)]
-        specs = [self.scheme.spec(site, 4, block) for block in (self.scheme.block, *BLOCK_SIZES)]
+        blocks = (size for size in BLOCK_SIZES if size <= (self.scheme.longest_block(site) or size))
+        specs = [self.scheme.spec(site, 4, block) for block in (self.scheme.block, *blocks)]
         specs.append(replace(self.scheme, bits=4).usual_spec(site, 8))
         return [self.quantized(site, spec) for spec in dict.fromkeys(specs)]
+
+    def with_eight_bits(self, site: Site, usual: QuantSpec) -> list[Rounded]:
+        """The usual way, and 8 bits."""
+        specs = usual, self.scheme.usual_spec(site, 8)
+        return [self.quantized(site, spec) for spec in (specs if usual.bits == 4 else [usual])]
 
     def needs(self, sites: Sequence[Site], table_size: int) -> tuple[int, int]:
         """The memory that the run adds to the process, and its disk beside the codes."""
@@ -101,6 +107,6 @@ class Calibration:
 
 
 def guess(choices: Mapping[Site, Sequence[Rounded]], budget: int) -> dict[Site, QuantizedWeight]:
-    """QuantizedWeights of the size that the measured ones will have, for the preflight."""
+    """Quantized weights of the size that the measured ones will have, for the preflight."""
     sized = [[(quantized.nbytes, 1 / quantized.nbytes) for quantized in options] for options in choices.values()]
     return {site: choices[site][index] for site, index in zip(choices, allocate(sized, budget), strict=True)}

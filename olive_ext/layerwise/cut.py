@@ -15,6 +15,7 @@ from olive_ext.common.privacy import import_onnxruntime
 from olive_ext.errors import OliveExtError, Unscorable
 from olive_ext.formats.derive import role_of, state_output
 from olive_ext.graph.emit import subgraphs_of
+from olive_ext.graph.genai import recorded_decoder
 from olive_ext.graph.last_token import is_pick
 from olive_ext.graph.types import infer_types
 from olive_ext.providers.table import CPU
@@ -95,9 +96,14 @@ class SegmentedGraph:
         logits = next((value for value in model.graph.outputs if role_of(value.name) == "logits"), None)
         has_cache = any(state_output(value.name) for value in model.graph.inputs)
         if logits is None or "tokens" not in roles or "cache_branch" in roles or not has_cache:
-            raise Unscorable(
-                "This needs one unmerged decoder, with input_ids, a cache and logits. Build it without 'decoder_pair'."
-            )
+            if "cache_branch" in roles or (recorded_decoder(model) and not has_cache):
+                remedy = "Build it without 'decoder_pair', or export it from Optimum as one graph."
+            else:
+                remedy = (
+                    "Export a decoder with its cache. An encoder such as BERT predicts no next token: "
+                    "quantize it with onnx_int8, and measure it on its own task with one of Olive's evaluators."
+                )
+            raise Unscorable(f"This needs one unmerged decoder, with input_ids, a cache and logits. {remedy}")
         infer_types(model)
         self.model, self.logits = model, logits
         self.segments: list[list[ir.Node]] = [[]]

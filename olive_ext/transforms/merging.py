@@ -7,7 +7,7 @@ from pydantic import Field
 from olive_ext.checkpoints.checkpoint import Checkpoint
 from olive_ext.common.units import format_size
 from olive_ext.errors import OliveExtError
-from olive_ext.graph.merge import merge, takes_past
+from olive_ext.graph.merge import free_head_size, merge, takes_past
 from olive_ext.transforms.base import SINGLE, Context, LazyModel, Transform
 
 _MERGED = "decoder_model_merged"
@@ -29,6 +29,13 @@ class StreamingOptimumMerging(Transform):
         if len(later) == 1 and not first:
             context.notes.append("One graph already serves the prompt and decoding, so there is nothing to merge.")
             return lazy_model
+        if not later and len(lazy_model.graphs) == 1:
+            raise OliveExtError(
+                "StreamingOptimumMerging needs one decoder without past inputs and one with them. This model has no "
+                "cache at all, so a workflow for generating text does not fit it. For an encoder such as BERT, run "
+                "onnx_int8 on its ONNX file; or, from its checkpoint, a workflow of StreamingOnnxConversion, "
+                "StreamingOrtTransformersOptimization and StreamingQuantization."
+            )
         if len(later) != 1 or len(first) != 1:
             raise OliveExtError(
                 "StreamingOptimumMerging needs one decoder without past inputs and one with them, but has "
@@ -36,6 +43,9 @@ class StreamingOptimumMerging(Transform):
             )
         pair = lazy_model.graphs.pop(first[0]), lazy_model.graphs.pop(later[0])
         merged, shared = merge(*pair, context.comparer, strict=self.strict)
+        config = lazy_model.attributes
+        if "d_kv" in config and config["d_kv"] * config.get("num_heads", 0) != config.get("d_model"):
+            free_head_size(merged)  # Optimum takes a T5's head size to be d_model / num_heads
         lazy_model.graphs[_MERGED if lazy_model.graphs else SINGLE] = merged
         context.notes.append(f"Merged {first[0]} and {later[0]}, which share {format_size(shared)} of weights.")
         return lazy_model

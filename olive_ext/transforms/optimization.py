@@ -1,10 +1,11 @@
 """StreamingOrtTransformersOptimization: fuses attention, rotary embeddings and norms, and converts to float16."""
 
 from collections import Counter
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
+import onnx
 import onnx_ir as ir
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, model_validator
 
 from olive_ext.checkpoints.checkpoint import Checkpoint
 from olive_ext.errors import OliveExtError, nearest
@@ -18,6 +19,7 @@ from olive_ext.graph.genai import recorded_decoder
 from olive_ext.graph.overflow import scale_stream
 from olive_ext.graph.placement import upload_lengths
 from olive_ext.graph.precision import HalfPolicy, is_float16, to_float16, to_float32
+from olive_ext.providers.directml import OPERATORS
 from olive_ext.transforms.base import Context, LazyModel, Transform
 
 # The switches of `optimization_options` that turn off the fusion of one of the builder's blocks.
@@ -29,6 +31,16 @@ _SWITCHES: dict[str, type] = {
     "enable_gelu": blocks.GeluTanh,
 }
 _FUSED_STANDARD = ("LayerNormalization", "Gelu")
+_NORMS = ("LayerNormalization", "SimplifiedLayerNormalization")
+_SIZES = {
+    "num_heads": "num_attention_heads",
+    "num_key_value_heads": "num_key_value_heads",
+    "hidden_size": "hidden_size",
+}
+
+
+def _nodes(lazy_model: LazyModel) -> list[ir.Node]:
+    return [node for graph in lazy_model.graphs.values() for node in graph.graph.all_nodes()]
 
 
 def _fused_nodes(model: ir.Model) -> Counter[str]:
@@ -83,35 +95,107 @@ class StreamingOrtTransformersOptimization(Transform):
     )
     input_int32: bool = Field(default=False, description="Take int32 instead of int64 inputs.")
 
+    @model_validator(mode="after")
+    def _every_option_counts(self) -> Self:
+        if self.only_onnxruntime and (
+            name := next((name for name in ("optimization_options", "use_gqa") if getattr(self, name)), None)
+        ):
+            raise ValueError(f"'{name}', which has no effect since 'only_onnxruntime' leaves out the fusions")
+        if both := set(self.force_fp16_inputs or ()).intersection(self.force_fp32_ops or ()):
+            raise ValueError(f"'{min(both)}' in both 'force_fp16_inputs' and 'force_fp32_ops'")
+        return self
+
     def apply(self, model: Checkpoint | LazyModel, context: Context) -> LazyModel:
         lazy_model = self.needs_onnx(model)
         check_fusion_options(self.optimization_options or {})
-        names = {node.name or "" for graph in lazy_model.graphs.values() for node in graph.graph.all_nodes()}
+        unfused, halves = _nodes(lazy_model), {name: is_float16(graph) for name, graph in lazy_model.graphs.items()}
+        names, operators = {node.name or "" for node in unfused}, {node.op_type for node in unfused}
+        converted = []
         for name, graph in lazy_model.graphs.items():
-            before, half = _fused_nodes(graph), is_float16(graph)
-            if recorded_decoder(graph):
+            before, half = _fused_nodes(graph), halves[name]
+            if built := recorded_decoder(graph):
+                self._check_built(graph, built["decoder"])
                 if half:
                     to_float32(graph)
                 self._fuse_built(graph, context, half or self.float16, alone=len(lazy_model.graphs) == 1)
-                convert = half or self.float16
+                converted += [name] * (half or self.float16)
             else:
                 lazy_model.graphs[name] = graph = self._fuse_foreign(graph, lazy_model.attributes, context)
-                convert = self.float16 and not half
+                converted += [name] * (self.float16 and not half)
             fused = ", ".join(f"{count} {kind}" for kind, count in sorted((_fused_nodes(graph) - before).items()))
             context.notes.append(f"Fused{f' in {name}' if len(lazy_model.graphs) > 1 else ''}: {fused or 'nothing'}.")
-            names.update(node.name or "" for node in graph.graph.all_nodes())
-            if convert:
+        self._check_names(lazy_model, names, operators)
+        if converted:
+            self._check_not_fused(_nodes(lazy_model), operators)
+        else:
+            self._check_unconverted(is_half=any(halves.values()))
+        for name, graph in lazy_model.graphs.items():
+            if name in converted:
                 if self.guard_overflow and context.provider.scales_stream:
                     scale_stream(graph.graph)
-                to_float16(graph, self._policy(graph, was_half=half))
+                to_float16(graph, self._policy(graph, was_half=halves[name]))
             if context.provider.captures and recorded_decoder(graph):
                 upload_lengths(graph)
             if self.input_int32:
                 _take_int32(graph)
-        for name in self.force_fp32_nodes or ():
-            if name not in names:
-                raise OliveExtError(f"'force_fp32_nodes' names '{name}', which is no node.{nearest(name, names)}")
         return lazy_model
+
+    def _check_built(self, model: ir.Model, decoder: dict[str, Any]) -> None:
+        if self.model_type:
+            from olive_ext.graph.ort_optimizer import check_model_type
+
+            check_model_type(self.model_type)
+        for option, key in _SIZES.items():
+            if (given := getattr(self, option)) not in (0, decoder[key]):
+                raise OliveExtError(f"'{option}' is {given}, but this model's is {decoder[key]}. Remove it.")
+        if self.opt_level:
+            raise OliveExtError(
+                "'opt_level' has no effect on a built decoder, which gets ONNX Runtime's own rewrites as it is loaded. "
+                "Remove it, or set it to 0."
+            )
+        if self.use_gqa is False and IN_PLACE in model.metadata_props:
+            raise OliveExtError("'use_gqa' cannot be false: an earlier pass has put this model's cache in place.")
+
+    def _check_names(self, lazy_model: LazyModel, old_names: set[str], old_operators: set[str]) -> None:
+        """An operator that the model lacks may be named, as long as there is one by that name."""
+        nodes = _nodes(lazy_model)
+        ends = {
+            v.name or "" for model in lazy_model.graphs.values() for v in (*model.graph.inputs, *model.graph.outputs)
+        }
+        operators = old_operators | {node.op_type for node in nodes} | {name.rpartition(":")[2] for name in OPERATORS}
+        if self.force_fp32_ops or self.force_fp16_inputs:
+            operators |= {schema.name for schema in onnx.defs.get_all_schemas()}
+        for option, known, kind in (
+            ("keep_io_types", ends, "input or output"),
+            ("force_fp32_ops", operators, "operator"),
+            ("force_fp16_inputs", operators, "operator"),
+            ("force_fp32_nodes", old_names | {node.name or "" for node in nodes}, "node"),
+        ):
+            for name in given if isinstance(given := getattr(self, option), list | dict) else ():
+                if name not in known:
+                    raise OliveExtError(f"'{option}' names '{name}', which is no {kind}.{nearest(name, known)}")
+        for operator, indices in (self.force_fp16_inputs or {}).items():
+            count = max((len(node.inputs) for node in nodes if node.op_type == operator), default=None)
+            if count is not None and not all(0 <= index < count for index in indices):
+                raise OliveExtError(f"'force_fp16_inputs' has {indices} for {operator}, which has {count} inputs.")
+
+    def _check_not_fused(self, nodes: list[ir.Node], old_operators: set[str]) -> None:
+        operators = {name for node in nodes for name in (node.op_type, node.op_type.removeprefix("Skip"))}
+        for option, gone in (
+            ("force_fp32_ops", old_operators.intersection(self.force_fp32_ops or ()) - operators),
+            ("force_fp32_nodes", set(self.force_fp32_nodes or ()) - {node.name for node in nodes}),
+        ):
+            if gone:
+                raise OliveExtError(
+                    f"'{min(gone)}' in '{option}' has no effect, since it is fused into another operator. "
+                    "Name that operator in 'force_fp32_ops', or turn its fusion off in 'optimization_options'."
+                )
+
+    def _check_unconverted(self, *, is_half: bool) -> None:
+        for option in ("force_fp16_inputs", *(("force_fp32_ops", "force_fp32_nodes") if is_half else ())):
+            if getattr(self, option):
+                why = "the model is float16 already" if is_half else "'float16' is not set"
+                raise OliveExtError(f"'{option}' has no effect, since {why}. Remove it.")
 
     def describe(self, *always: str) -> str:
         return ", ".join(filter(None, ("float16" * self.float16, super().describe("float16", "keep_io_types"))))
@@ -130,9 +214,10 @@ class StreamingOrtTransformersOptimization(Transform):
                 return self._keeps(name)
             return not was_half and not (IN_PLACE in model.metadata_props and name in states)
 
+        operators = self.force_fp32_ops or []
         return HalfPolicy(
             keeps,
-            self.force_fp32_ops or (),
+            [*operators, *(f"Skip{norm}" for norm in _NORMS if norm in operators)],  # which is how a norm is written
             self.force_fp32_nodes or (),
             self.force_fp16_inputs or {},
             self.guard_overflow,

@@ -1,22 +1,25 @@
 """StreamingQuantization: weights become 4- or 8-bit blocks."""
 
+import math
 from collections import Counter
 from collections.abc import Collection
-from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 import onnx_ir as ir
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from olive_ext.checkpoints.checkpoint import Checkpoint
 from olive_ext.common.documents import Size
 from olive_ext.common.units import KIB, MIB, format_size
-from olive_ext.errors import OliveExtError, nearest
+from olive_ext.errors import OliveExtError, some, require_package
+from olive_ext.graph.emit import recipe_of
+from olive_ext.graph.genai import recorded_decoder
 from olive_ext.graph.merge import takes_past
+from olive_ext.graph.quantization.patterns import check_patterns, require_node
 from olive_ext.graph.quantization.rewrite import quantize
 from olive_ext.graph.quantization.scheme import Scheme
-from olive_ext.graph.quantization.sites import Site, find_heads, find_sites
+from olive_ext.graph.quantization.sites import Site, find_heads, find_sites, matches
 from olive_ext.layerwise.calibration import Calibration, guess
 from olive_ext.layerwise.cut import SegmentedGraph
 from olive_ext.layerwise.texts import read_text
@@ -39,8 +42,15 @@ _HIDING = {
 }
 
 
-def _matches(name: str | None, patterns: list[str]) -> bool:
-    return name is not None and any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+def _unsuited(graphs: Collection[ir.Model]) -> list[str]:
+    """The MatMuls with a weight that MatMulNBits cannot take: a stack of matrices, or the left operand."""
+    return [
+        node.name or "unnamed"
+        for graph in graphs
+        for node in graph.graph.all_nodes()
+        if node.op_type == "MatMul"
+        and (recipe_of(node.inputs[0]) or ((right := recipe_of(node.inputs[1])) and math.prod(right.shape[:-2]) > 1))
+    ]
 
 
 class StreamingQuantization(Transform):
@@ -55,6 +65,12 @@ class StreamingQuantization(Transform):
         default={}, description="Longer blocks for the nodes that match, where they divide the width."
     )
     eight_bit_nodes: list[str] = Field(default=[], description="Nodes that get 8 bits in a 4-bit model.")
+    eight_bit_layers: Literal["k_quant_down", "k_quant_mixed"] | None = Field(
+        default=None, description="8 bits for down_proj, or Q, K and V too, in the layers that llama.cpp favours."
+    )
+    eight_bit_share: float | None = Field(
+        default=None, gt=0, lt=1, description="The share of the weights that get 8 bits: the most sensitive."
+    )
     head_bits: Bits = Field(
         default=8, description="Bits for the MatMul that gives the logits, and an embedding tied to it."
     )
@@ -90,6 +106,22 @@ class StreamingQuantization(Transform):
     nodes_to_include: list[str] | None = Field(default=None, description="Only these nodes; * and ? are wildcards.")
     nodes_to_exclude: list[str] | None = Field(default=None, description="Not these nodes; * and ? are wildcards.")
 
+    @model_validator(mode="after")
+    def _every_option_counts(self) -> Self:
+        given = self.model_dump(exclude_defaults=True, exclude={*Transform.model_fields, "skip"})
+        moot = {
+            "'skip' quantizes nothing": given if self.skip else (),
+            "none of 'calibration', 'target_size' and 'eight_bit_share' is set": ()
+            if self.calibration or self.target_size or self.eight_bit_share
+            else ("calibration_data", "calibration_tokens", "calibration_device"),
+            "'target_size' chooses the bits": ("bits", "last_mlp_bits") if isinstance(self.target_size, int) else (),
+            "'bits' is 8": ("last_mlp_bits",) if self.bits == 8 else (),
+        }
+        for reason, names in moot.items():
+            if name := next((name for name in names if name in given), None):
+                raise ValueError(f"'{name}', which has no effect since {reason}")
+        return self
+
     def describe(self, *always: str) -> str:
         if self.skip:
             return "unquantized"
@@ -101,19 +133,36 @@ class StreamingQuantization(Transform):
         return f"{self.bits}-bit, blocks of {self.block_size}{longer}{mixed}{', ' if others else ''}{others}"
 
     def _chosen(self, site: Site) -> bool:
-        name = site.node.name
-        included = not self.nodes_to_include or _matches(name, self.nodes_to_include)
-        return included and not _matches(name, self.nodes_to_exclude or [])
+        included = not self.nodes_to_include or matches(site.node, self.nodes_to_include)
+        return included and not matches(site.node, self.nodes_to_exclude or [])
+
+    def _check_bits(self, graphs: Collection[ir.Model], chosen: QuantizedWeights) -> None:
+        if self.head_bits != 8 and not any(map(find_heads, graphs)):
+            raise OliveExtError("'head_bits' has no effect: no MatMul gives this model's logits. Remove it.")
+        tables = {quantized.spec.bits for site, quantized in chosen.items() if site.is_embedding}
+        if self.embedding_bits and self.embedding_bits not in tables:
+            why = "the embedding has the bits of a tied head, or of 'eight_bit_nodes'" if tables else ""
+            raise OliveExtError(f"'embedding_bits' has no effect: {why or 'no embedding is quantized'}. Remove it.")
+
+    def _favoured_nodes(self, lazy_model: LazyModel) -> list[str]:
+        """The first and the last eighth of the layers, and every third between."""
+        if self.eight_bit_layers is None:
+            return []
+        if not (built := recorded_decoder(next(iter(lazy_model.graphs.values())))):
+            raise OliveExtError("'eight_bit_layers' needs a decoder that StreamingOnnxConversion built.")
+        depth = built["decoder"]["num_hidden_layers"]
+        layers = [i for i in range(depth) if not depth / 8 <= i < 7 * depth / 8 or (i - depth // 8) % 3 == 2]
+        names = ["down", *("qkv" if self.eight_bit_layers == "k_quant_mixed" else "")]
+        return [f"/model/layers.{layer}/*/{name}_proj/*" for layer in layers for name in names]
 
     def apply(self, model: Checkpoint | LazyModel, context: Context) -> LazyModel:
         lazy_model, provider = self.needs_onnx(model), context.provider
         if self.skip:
             return lazy_model
-        names = [node.name or "" for graph in lazy_model.graphs.values() for node in graph.graph.all_nodes()]
-        for option in ("nodes_to_include", "nodes_to_exclude", "eight_bit_nodes"):
-            for pattern in getattr(self, option) or ():
-                if not any(_matches(name, [pattern]) for name in names):
-                    raise OliveExtError(f"'{option}' names '{pattern}', which is no node.{nearest(pattern, names)}")
+        graphs = list(lazy_model.graphs.values())
+        nodes, unsuited = [node for graph in graphs for node in graph.graph.all_nodes()], _unsuited(graphs)
+        for pattern in self.nodes_to_exclude or ():
+            require_node("nodes_to_exclude", pattern, nodes)
         scheme = Scheme(
             provider,
             self.bits,
@@ -126,21 +175,30 @@ class StreamingQuantization(Transform):
             self.balance_columns,
             provider.accuracy_level if self.accuracy_level is None else self.accuracy_level,
             tuple(self.block_size_by_node.items()),
-            tuple(self.eight_bit_nodes),
+            (*self.eight_bit_nodes, *self._favoured_nodes(lazy_model)),
             any(map(takes_past, lazy_model.graphs.values())),
         )
+        usual = [
+            scheme.quantized_weights(graph, list(filter(self._chosen, find_sites(graph))), context.comparer)
+            for graph in graphs
+        ]
+        everything = {site: quantized for chosen in usual for site, quantized in chosen.items()}
+        check_patterns(scheme, self.nodes_to_include or (), self.eight_bit_nodes, nodes, everything)
+        left = f"MatMulNBits takes no stack of matrices, and no weight on the left, as in {some(unsuited, 3)}."
+        if not everything:
+            raise OliveExtError(
+                "StreamingQuantization found no MatMul, Gemm or embedding with float weights to quantize. "
+                + (left if unsuited else "The model may be quantized already, or the lists of nodes leave none.")
+            )
+        self._check_bits(graphs, everything)
         quantized_weights: set[QuantizedWeight] = set()
-        for graph in lazy_model.graphs.values():
-            chosen = scheme.quantized_weights(graph, list(filter(self._chosen, find_sites(graph))), context.comparer)
-            if self.calibration or self.target_size:
+        for graph, chosen in zip(graphs, usual, strict=True):
+            if self.calibration or self.target_size or self.eight_bit_share:
                 chosen |= self._calibrated(lazy_model, graph, chosen, scheme, context)
             quantize(graph, chosen, scheme)
             quantized_weights.update(chosen.values())
-        if not quantized_weights:
-            raise OliveExtError(
-                "StreamingQuantization found no MatMul, Gemm or embedding with float weights to quantize. "
-                "The model may be quantized already, or the lists of nodes leave none."
-            )
+        if unsuited:
+            context.notes.append(f"Some weights stay in floats: {left}")
         kinds = Counter(
             f"{'repacked without loss at' if isinstance(quantized, Repacked) else 'to'} {quantized.spec.bits} bits"
             for quantized in quantized_weights
@@ -163,7 +221,7 @@ class StreamingQuantization(Transform):
         free: Collection[Site],
         provider: Provider,
     ) -> int:
-        """The bytes left for the free sites' quantized_weights."""
+        """The bytes left for the free sites' quantized weights."""
         if not isinstance(self.target_size, int):
             return sum(usual[site].nbytes for site in free)
         replaced = {site.name for site in usual}
@@ -178,6 +236,7 @@ class StreamingQuantization(Transform):
     ) -> QuantizedWeights:
         """Heads, embeddings and weights that came quantized are quantized as usual."""
         SegmentedGraph(graph)  # which refuses what is not a decoder
+        require_package("torch", "Calibration")
         heads = find_heads(graph)
         sites = [
             s for s in usual if s.node.op_type == "MatMul" and s.node not in heads and isinstance(usual[s], Rounded)
@@ -193,7 +252,15 @@ class StreamingQuantization(Transform):
         threads = self.threads or context.cores
         job = Calibration(scheme, self.calibration, text, self.calibration_tokens, self.calibration_device, threads)
         choices = {site: job.choices(site, free=bool(self.target_size), usual=usual[site].spec) for site in sites}
+        if "awq" in self.calibration and all(c.spec.bits == 8 for options in choices.values() for c in options):
+            raise OliveExtError("'awq' in 'calibration' has no effect: it scales only 4-bit weights. Remove it.")
         budget = self._budget(lazy_model, graph, usual, choices, scheme.provider)
+        if self.eight_bit_share:
+            if self.target_size or self.bits == 8:
+                raise OliveExtError("'eight_bit_share' needs 'bits' of 4, and no 'target_size'.")
+            choices = {site: job.with_eight_bits(site, usual[site].spec) for site in sites}
+            low, high = (sum(options[index].nbytes for options in choices.values()) for index in (0, -1))
+            budget = low + int(self.eight_bit_share * (high - low))
         least = sum(min(quantized.nbytes for quantized in options) for options in choices.values())
         if isinstance(self.target_size, int) and least > budget:
             smallest = format_size(self.target_size + least - budget + MIB // 10)

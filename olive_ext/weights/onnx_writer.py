@@ -10,6 +10,7 @@ import onnx
 
 from olive_ext.common.files import content_digest, flush_to_disk
 from olive_ext.common.units import GIB, MIB
+from olive_ext.errors import OliveExtError
 from olive_ext.formats import wire
 from olive_ext.weights import writer
 from olive_ext.weights.recipe import Recipe
@@ -43,6 +44,9 @@ class Layout:
         self._graph_bytes = sum(skeleton.proto.ByteSize() for skeleton in skeletons.values())
         recipes = [skeleton.recipes[token] for skeleton in skeletons.values() for _, token in _placeholders(skeleton)]
         self._inline = not storage.external and self._graph_bytes + sum(r.nbytes for r in recipes) < _PROTOBUF_LIMIT
+        if storage.data_name and (self._inline or not storage.one_file):
+            other = "save_as_external_data" if self._inline else "all_tensors_to_one_file"
+            raise OliveExtError(f"'external_data_name' has no effect with '{other}' false. Remove one of them.")
         for recipe in recipes:
             if self._inline or recipe.nbytes < storage.threshold:
                 self._graph_bytes += recipe.nbytes

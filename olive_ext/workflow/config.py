@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from olive_ext.common.units import parse_size
-from olive_ext.errors import OliveExtError, nearest
+from olive_ext.errors import OliveExtError, nearest, require_package
 from olive_ext.providers.table import CPU, CUDA, Provider, provider_named
-from olive_ext.transforms.registry import TRANSFORMS, Step, make_transform
+from olive_ext.transforms.base import make_transform
+from olive_ext.transforms.registry import TRANSFORMS, Step
 from olive_ext.transforms.source import Source, source_at
 from olive_ext.transforms.splitting import StreamingSplitModel
 from olive_ext.workflow.goals import goals_in
 
 SEARCHABLE = ("bits", "block_size", "head_bits", "is_symmetric")
+_STORAGE = ("save_as_external_data", "all_tensors_to_one_file", "external_data_name", "size_threshold")
 _PLAIN_KEYS = {
     *("workflow_id", "input_model", "systems", "passes", "host", "target", "output_dir", "max_memory"),
     *("cache_dir", "clean_cache", "clean_evaluation_cache", "no_artifacts", "evaluate_input_model", "data_configs"),
@@ -88,11 +90,27 @@ def make_step(name: str, entry: Any, extra_passes: Collection[str] = (), *, sear
                 for choice in reversed(choices):
                     make_transform(ours, options := {**options, key: choice})
         return Step(name, ours.__name__, options, make_transform(ours, options))
+    require_package("olive", f"The pass '{name}' is no streaming pass, so its type '{kind}'")
     known = [*(kind.__name__ for kind in TRANSFORMS.values()), *_stock_types(), *extra_passes]
     spelling = next((other for other in known if other.lower() == kind.lower()), None)
     if spelling is None:
         raise OliveExtError(f"The pass '{name}' has the unknown type '{kind}'.{nearest(kind, known)}")
     return Step(name, spelling, options, None)
+
+
+def _hand_on_storage(entries: Mapping[str, list[Any]]) -> None:
+    """Neighbouring streaming passes write once, so each takes the storage options that it leaves unset."""
+    carried: dict[str, Any] = {}
+    for name, alternatives in entries.items():
+        handed_on = []
+        for entry in alternatives:
+            own = flattened(entry, f"the pass '{name}'")
+            if str(own.get("type")).rpartition(".")[2].lower() not in TRANSFORMS:
+                handed_on.append({})
+                continue
+            entry.update({key: value for key, value in carried.items() if key not in own})
+            handed_on.append(carried | {key: own[key] for key in _STORAGE if key in own})
+        carried = {key: value for key, value in handed_on[0].items() if all(h.get(key) == value for h in handed_on)}
 
 
 def _system(settings: Mapping[str, Any], role: str) -> dict[str, Any]:
@@ -148,6 +166,7 @@ def load_workflow(document: Mapping[str, Any], name: str, overrides: Overrides) 
     if overrides.split is not None:
         passes["split"] = {"type": StreamingSplitModel.__name__, "budgets": overrides.split.split(",")}
     entries = {key: entry if isinstance(entry, list) else [entry] for key, entry in passes.items()}
+    _hand_on_storage(entries)
     searching = bool(settings.get("search_strategy"))
     choices = [
         [make_step(key, entry, overrides.extra_passes, searching=searching) for entry in alternatives]
@@ -159,7 +178,7 @@ def load_workflow(document: Mapping[str, Any], name: str, overrides: Overrides) 
         raise OliveExtError(f"The pass '{several[0]}' lists alternatives, which need a 'search_strategy'.")
 
     if overrides.model:
-        converts = "conversion" in steps[0].type.lower() or not steps[0].type.startswith(("Streaming", "O"))
+        converts = steps[0].type.endswith(("Conversion", "Builder")) or not steps[0].type.startswith(("Streaming", "O"))
         source = source_at(overrides.model, prefer_checkpoint=converts)
     elif "input_model" in settings:
         source = Source.of(flattened(settings["input_model"], "'input_model'"))

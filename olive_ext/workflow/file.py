@@ -1,12 +1,15 @@
 """Finding and reading a workflow file. Imports little, since `olive run` looks here before it decides who runs it."""
 
 from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from olive_ext.common.documents import read_settings
 from olive_ext.errors import OliveExtError, nearest
+
+_PREFIX = "streaming"
 
 
 def shipped_workflows() -> dict[str, Path]:
@@ -40,6 +43,16 @@ def _pass_types(document: Mapping[str, Any]) -> Iterator[str]:
                 yield str(choice.get("type"))
 
 
+def _is_ours(kind: str) -> bool:
+    if kind.startswith(_PREFIX):
+        return True
+    if not nearest(kind[: len(_PREFIX)], [_PREFIX]):
+        return False
+    from olive_ext.transforms.registry import TRANSFORMS
+
+    return bool(get_close_matches(kind, TRANSFORMS, cutoff=0.8))
+
+
 def uses_streaming(document: Mapping[str, Any]) -> bool:
     """Whether a pass is one of ours, or a misspelling of one."""
-    return any(nearest(kind.rpartition(".")[2][:9], ["streaming"]) for kind in _pass_types(document))
+    return any(_is_ours(kind.rpartition(".")[2].lower()) for kind in _pass_types(document))

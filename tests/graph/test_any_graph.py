@@ -11,6 +11,7 @@ import transformers
 from onnx import TensorProto, helper, numpy_helper
 
 from olive_ext.errors import OliveExtError
+from olive_ext.workflow.file import read_workflow, shipped_workflows
 from support import checkpoints, decoding
 from support.decoding import error, operators, session
 from support.workflows import CONVERT, HALF, MERGE, OPTIMIZE, QUANTIZE, build, run
@@ -144,8 +145,8 @@ def test_a_weight_that_is_not_finite(step):
 def test_what_directml_lacks_is_caught_at_build_time():
     model = sample_model(22)
     model.graph.node[2].input[0] = "odd"
-    model.graph.node.insert(2, helper.make_node("Mish", ["m"], ["odd"], "activation"))
-    with pytest.raises(OliveExtError, match=r"Mish does not exist \(activation\); opset 22 is above 21"):
+    model.graph.node.insert(2, helper.make_node("Det", ["m"], ["odd"], "activation"))
+    with pytest.raises(OliveExtError, match=r"Det does not exist \(activation\); opset 22 is above 21"):
         build(save(model), QUANTIZE, provider="Dml")
 
 
@@ -187,3 +188,109 @@ def test_bert_through_torchs_exporter(tmp_path):
     folder = build(tmp_path / "bert", CONVERT, OPTIMIZE)
     assert error(session(folder).run(None, feed)[0], expected) < 1e-4
     assert error(session(build(folder, HALF, output="half")).run(None, feed)[0].astype("f4"), expected) < 2e-2
+
+
+def one_graph(nodes, x_shape, weights=(), opset=20):
+    tensors = [numpy_helper.from_array(array, name) for name, array in dict(weights).items()]
+    graph = helper.make_graph(nodes, "g", [value("x", x_shape)], [value("y", None)], tensors)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=9)
+    return save(onnx.shape_inference.infer_shapes(model))
+
+
+@pytest.mark.parametrize("x_shape", [(48,), (5, 48), (2, 5, 48), (2, 3, 1, 5, 48)])
+@pytest.mark.parametrize(("w_shape", "perm"), [((1, 48, 20), None), ((1, 1, 20, 48), (1, 0, 3, 2))])
+def test_a_weight_with_leading_axes_of_one(x_shape, w_shape, perm):
+    x, weight = (RNG.standard_normal(shape).astype("f4") for shape in (x_shape, w_shape))
+    nodes = [helper.make_node("Transpose", ["w"], ["t"], perm=perm)] if perm else []
+    nodes.append(helper.make_node("MatMul", ["x", "t" if perm else "w"], ["y"]))
+    folder = build(one_graph(nodes, x_shape, {"w": weight}), QUANTIZE | {"bits": 8})
+    (found,), expected = session(folder).run(None, {"x": x}), x @ weight.transpose(perm or range(weight.ndim))
+    assert operators(folder)["MatMulNBits"] == 1 and found.shape == expected.shape
+    assert error(found, expected) < 3e-2
+
+
+def test_a_stack_of_matrices_is_named():
+    nodes = [helper.make_node("MatMul", ["x", "w"], ["y"], "experts")]
+    with pytest.raises(OliveExtError, match=r"no stack of matrices.*experts"):
+        build(one_graph(nodes, (2, 5, 48), {"w": np.ones((2, 48, 20), "f4")}), QUANTIZE)
+
+
+@pytest.mark.parametrize(
+    ("operator", "attributes"), [("Gelu", {}), ("Gelu", {"approximate": "tanh"}), ("Mish", {}), ("HardSwish", {})]
+)
+def test_activations_that_directml_lacks(operator, attributes):
+    source = one_graph([helper.make_node(operator, ["x"], ["y"], **attributes)], (1, 200))
+    folder = build(source, OPTIMIZE | {"only_onnxruntime": True, "opt_level": 0}, provider="Dml")
+    assert (operator, "") not in {(node.op_type, node.domain) for node in decoding.nodes(folder)}
+    x = np.linspace(-6, 6, 200, dtype="f4")[None]
+    expected = getattr(torch.nn.functional, operator.lower())(torch.from_numpy(x), **attributes).numpy()
+    np.testing.assert_allclose(session(folder).run(None, {"x": x})[0], expected, atol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def classifier(tmp_path_factory):
+    """A checkpoint, and what transformers gives for a padded batch."""
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 4}
+    config = transformers.BertConfig(vocab_size=320, **sizes)
+    model, folder = (
+        checkpoints.randomize(transformers.BertForSequenceClassification(config)),
+        tmp_path_factory.mktemp("b"),
+    )
+    model.save_pretrained(folder)
+    ids = decoding.tokens()
+    feed = {"input_ids": ids, "attention_mask": (np.arange(20) < [[20], [9]]).astype("i8"), "token_type_ids": ids % 2}
+    return folder, feed, model(**{name: torch.from_numpy(a) for name, a in feed.items()}).logits.detach().numpy()
+
+
+def test_bert_at_opset_20_for_directml(classifier):
+    source, feed, expected = classifier
+    optimize = HALF | {"model_type": "bert", "opt_level": 0, "optimization_options": {"enable_bias_gelu": False}}
+    folder = build(source, CONVERT | {"target_opset": 20}, optimize, provider="Dml")
+    assert error(session(folder).run(None, feed)[0].astype("f4"), expected) < 2e-2
+
+
+def test_an_encoder_is_told_the_workflow_that_fits(classifier):
+    source, feed, expected = classifier
+    with pytest.raises(OliveExtError, match="encoder such as BERT, run onnx_int8"):
+        run("llama_v2_cpu", source)
+    export = build(source, CONVERT, output="export")
+    with pytest.raises(OliveExtError, match=r"encoder such as BERT.*onnx_int8") as refusal:
+        build(export, QUANTIZE | {"calibration": ["gptq"]})
+    assert "decoder_pair" not in str(refusal.value)
+    assert error(session(run("onnx_int8", export)).run(None, feed)[0], expected) < 5e-2
+
+
+def test_the_shipped_patterns_need_not_match():
+    passes = [entry for name in shipped_workflows().values() for entry in read_workflow(name)["passes"].values()]
+    choices = [choice for entry in passes for choice in (entry if isinstance(entry, list) else [entry])]
+    with_patterns = [choice for choice in choices if {"block_size_by_node", "eight_bit_nodes"} & set(choice)]
+    assert with_patterns
+    for choice in with_patterns:
+        assert difference(build(save(sample_model()), choice)) < 0.3
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (QUANTIZE | {"head_bits": 4}, "'head_bits' has no effect"),
+        (QUANTIZE | {"embedding_bits": 8, "nodes_to_exclude": ["embed"]}, "no embedding is quantized"),
+        (QUANTIZE | {"block_size_by_node": {"first": 64}}, "width that no longer block divides"),
+        (OPTIMIZE | {"num_heads": 6, "hidden_size": 512}, "divides 512, not 6"),
+        (OPTIMIZE | {"hidden_size": 512}, "needs a 'num_heads'"),
+    ],
+)
+def test_options_that_do_not_suit_the_graph(step, message):
+    with pytest.raises(OliveExtError, match=message):
+        build(save(sample_model()), step)
+
+
+def test_float32_cannot_be_kept_in_a_float16_graph():
+    half = build(save(sample_model()), HALF, output="half")
+    with pytest.raises(OliveExtError, match=r"'force_fp32_ops' has no effect.*float16 already"):
+        build(half, HALF | {"force_fp32_ops": ["Gemm"]})
+
+
+def test_a_config_whose_heads_do_not_divide_its_width():
+    path = save(sample_model())
+    transformers.T5Config(d_model=32, num_heads=3, d_kv=8).save_pretrained(path.parent)
+    assert difference(build(path.parent, OPTIMIZE)) < 1e-6

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import torch
 import transformers
 from olive.hardware import AcceleratorSpec
 from olive.model import ONNXModelHandler
@@ -145,3 +146,24 @@ def test_stock_conversion_before_our_passes(llama):
         QUANTIZE | {"bits": 8},
     )
     assert decoding.logit_error(folder, llama.model) < 0.1
+
+
+@needs_optimum
+def test_a_t5_whose_heads_are_narrower_than_the_model():
+    """As in Flan-T5, the number of heads does not divide the width."""
+    from optimum.exporters.onnx import main_export
+    from optimum.onnxruntime import ORTModelForSeq2SeqLM
+
+    sizes = {"d_model": 32, "num_heads": 3, "d_kv": 8, "d_ff": 48, "num_layers": 2, "vocab_size": 320}
+    config = transformers.T5Config(feed_forward_proj="gated-gelu", decoder_start_token_id=0, **sizes)
+    model = checkpoints.randomize(transformers.T5ForConditionalGeneration(config))
+    model.save_pretrained("t5")
+    main_export("t5", "export", task="text2text-generation-with-past", do_validation=False, no_post_process=True)
+    merged, ids = run("optimum_merge", "export"), torch.from_numpy(decoding.tokens())
+    assert fusions(merged / "encoder_model.onnx")["Attention"] == 2
+    asked = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    found, expected = (
+        torch.stack(one.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **asked).logits).numpy()
+        for one in (ORTModelForSeq2SeqLM.from_pretrained(merged), model)
+    )
+    assert error(found, expected) < 1e-4

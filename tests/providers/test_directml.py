@@ -233,7 +233,7 @@ def run_on_both(path, feed):
     events = [event["args"] for event in json.loads(Path(session.end_profiling()).read_bytes()) if event.get("args")]
     on_cpu = {event["op_name"] for event in events if event.get("provider") == "CPUExecutionProvider"}
     assert any(event.get("provider") == DIRECTML.name for event in events)
-    assert not [name for name in on_cpu if re.search("MatMul|Gemm|Attention|Norm|Softmax|If", name)]
+    assert not [name for name in on_cpu if re.search("MatMul|Gemm|Attention|Norm|Softmax|Gelu|If", name)]
     return zip(found, decoding.session(path).run(None, feed), strict=True)
 
 
@@ -255,16 +255,20 @@ def test_a_merged_pair_in_plain_onnx_runtime(llama):
     assert error(found.astype("f4"), expected.astype("f4")) < LIMIT
 
 
-@pytest.mark.parametrize("model_type", ["bert", "gpt2"])
-def test_a_foreign_graph_in_plain_onnx_runtime(model_type):
+@pytest.mark.parametrize(("model_type", "opset"), [("bert", 18), ("gpt2", 18), ("bert", 20)])
+def test_a_foreign_graph_in_plain_onnx_runtime(model_type, opset):
     sizes = {"hidden_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 320}
     kind = {"bert": transformers.AutoModelForMaskedLM, "gpt2": transformers.AutoModelForCausalLM}[model_type]
     checkpoints.randomize(kind.from_config(transformers.AutoConfig.for_model(model_type, **sizes))).save_pretrained(
         "in"
     )
-    folder = build("in", CONVERT | {"target_opset": 18}, HALF, QUANTIZE | {"bits": 8}, provider="Dml")
+    passes = [HALF, QUANTIZE | {"bits": 8}]
+    if opset == 20:  # which has a Gelu of its own; these options leave it unfused
+        switches = dict.fromkeys(("enable_bias_gelu", "enable_skip_layer_norm", "enable_embed_layer_norm"), False)
+        passes = [HALF | {"model_type": "bert", "opt_level": 0, "optimization_options": switches}]
+    folder = build("in", CONVERT | {"target_opset": opset}, *passes, provider="Dml")
     ids = decoding.tokens()
-    feed = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids % 2}
+    feed = {"input_ids": ids, "attention_mask": (np.arange(20) < [[20], [9]]).astype("i8"), "token_type_ids": ids % 2}
     feed = feed if model_type == "bert" else decoding.Stepper(folder, 2).feed(ids)
     (found, expected), *_ = run_on_both(folder / "model.onnx", feed)
     assert error(found.astype("f4"), expected.astype("f4")) < LIMIT

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 from olive_ext.checkpoints.safetensors import read_safetensors
 from olive_ext.checkpoints.torch_archive import read_torch_archive
 from olive_ext.errors import OliveExtError
 from olive_ext.weights.blob import LocalFile
 from olive_ext.weights.onnx_reader import read_model
-from olive_ext.workflow.file import find_workflow, read_workflow
+from olive_ext.workflow.file import find_workflow, read_workflow, uses_streaming
 from support import checkpoints
 from support.workflows import CONVERT, HALF, OPTIMIZE, QUANTIZE, build, contents, document, run
 
@@ -222,12 +223,54 @@ def test_workflow_files_as_notepad_and_powershell_save_them(encoding):
         (b'{\n"output_dir": "mod\xe8les"}', "line 2. Save it as UTF-8"),
         (b'{"passes": {"a": 1, "a": 2}}', "'a' twice"),
         (b"[]", "JSON object"),
+        (b'{\n// the model\n"a": 1}', "line 2, column 1: JSON has no comments"),
+        (b'{"a": 1 /* one */}', "column 9: JSON has no comments"),
+        (b'{"a": 1,\n}', r"line \d.*no comma before a closing"),
+        (b'{"a": [1, ]}', "line 1.*no comma before a closing"),
+        (b"{'a': 1}", "straight double quotes"),
+        (b'{"a": True}', "true, false and null"),
     ],
 )
 def test_broken_workflow_files(content, message):
     Path("w.json").write_bytes(content)
     with pytest.raises(OliveExtError, match=message):
         read_workflow(Path("w.json"))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("passes:\n  a: {type: OnnxConversion}\n  a: {type: StreamingQuantization}", "'a' twice"),
+        ('output_dir: "out\\new"', "backslash in 'output_dir'"),
+        ('models: ["D:\\Llama"]', "backslash in 'models'"),
+        ('output_dir: "C:\\models"', "Windows path"),
+        ("a: 2025-13-01", "not valid YAML"),
+    ],
+)
+def test_broken_yaml_workflows(content, message):
+    Path("w.yaml").write_text(content)
+    with pytest.raises(OliveExtError, match=message):
+        read_workflow(Path("w.yaml"))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "a: &base {bits: 4, 1: 2}\nb: {<<: *base, bits: 8}\noutput_dir: out\\new",
+        "passes:\n  a: {type: OnnxConversion}\n  a: {type: OnnxQuantization}",
+    ],
+    ids=["an overridden merge", "stock passes alone"],
+)
+def test_yaml_that_is_read_as_pyyaml_reads_it(content):
+    Path("w.yaml").write_text(content)
+    assert read_workflow(Path("w.yaml")) == yaml.safe_load(content)
+
+
+def test_a_custom_pass_is_not_taken_for_a_misspelled_streaming_one():
+    for kind in ("RenameInputs", "Renaming", "StreamInputs", "TrimmingPass", "StripMetadata", "OnnxConversion"):
+        assert not uses_streaming(document({"type": kind})), kind
+    for kind in ("StremingQuantization", "StreamQuantization", "steamingOnnxConversion", "StreamingQuantise"):
+        assert uses_streaming(document({"type": kind})), kind
 
 
 def test_a_failure_keeps_the_earlier_output(own_llama):

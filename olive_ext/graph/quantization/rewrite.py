@@ -73,6 +73,9 @@ class _Quantizer:
             return value if factor == 1 else e("Mul", value, np.array(factor, spec.scale_dtype))
 
         y = times(matmul.outputs[0], "alpha")
+        if site.rank > 2 and len(getattr(node.inputs[0], "shape", None) or ()) < site.rank:
+            last_two = e("Slice", e("Shape", y), [-2], [np.iinfo(np.int32).max])
+            y = e("Expand", y, e("Concat", [1] * (site.rank - 2), last_two, axis=0))
         bias = node.inputs[2] if len(node.inputs) > 2 else None
         assert y is not None
         return y if bias is None else e("Add", y, times(bias, "beta"))

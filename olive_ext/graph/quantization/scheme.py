@@ -3,13 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 
 import onnx_ir as ir
 
 from olive_ext.graph.genai import recorded_decoder
 from olive_ext.graph.quantization.fold_scales import readers_of_norm
-from olive_ext.graph.quantization.sites import Site, find_heads
+from olive_ext.graph.quantization.sites import Site, find_heads, matches
 from olive_ext.providers.table import Provider
 from olive_ext.quant.balance import Balance
 from olive_ext.quant.blockwise import BLOCK_SIZES, QuantizedWeight, QuantSpec, Rounded
@@ -51,12 +50,16 @@ class Scheme:
         width = math.lcm(spec.block * (2 if self.provider.paired_blocks else 1), fused)
         return math.ceil(spec.blocks * spec.block / width) * width // spec.block
 
+    def longest_block(self, site: Site) -> int | None:
+        return next((size for pattern, size in self.longer_blocks if matches(site.node, [pattern])), None)
+
+    def wants_eight_bits(self, site: Site) -> bool:
+        return matches(site.node, self.eight_bit_nodes)
+
     def usual_spec(self, site: Site, bits: int) -> QuantSpec:
         """8 bits among 4-bit tensors are exact enough in long blocks, unless activations are rounded by block too."""
-        if bits > self.bits and self.accuracy_level != _INT8_ACTIVATIONS:
-            most = BLOCK_SIZES[-1]
-        else:
-            most = next((size for pattern, size in self.longer_blocks if fnmatchcase(site.node.name or "", pattern)), 0)
+        long = bits > self.bits and self.accuracy_level != _INT8_ACTIVATIONS
+        most = self.longest_block(site) or (BLOCK_SIZES[-1] if long else 0)
         dividing = (size for size in BLOCK_SIZES if size <= most and not site.matrix.width % size)
         return self.spec(site, bits, max([self.block, *dividing]))
 
@@ -81,24 +84,28 @@ class Scheme:
         built, last_matmuls = recorded_decoder(model), find_heads(model)
         depth = built["decoder"]["num_hidden_layers"] if built else 0
         last_mlp = tuple(f"/model/layers.{depth - 1}/mlp/{name}_proj/" for name in ("up", "down") if depth >= _DEEP)
-        heads = {site: self._quantized(site, self.head_bits) for site in sites if site.node in last_matmuls}
-        largest = max((site.matrix.size for site in sites if site.is_embedding), default=0)
+        heads, tables = [s for s in sites if s.node in last_matmuls], [s for s in sites if s.is_embedding]
+        largest = max((site.matrix.size for site in tables), default=0)
 
-        def choose(site: Site) -> QuantizedWeight:
-            if not site.is_embedding:
-                if any(fnmatchcase(site.node.name or "", pattern) for pattern in self.eight_bit_nodes):
-                    return self._quantized(site, 8)
-                sensitive = (site.node.name or "").startswith(last_mlp)
-                return self._quantized(site, max(self.bits, self.last_mlp_bits) if sensitive else self.bits)
-            for head, quantized in heads.items():
-                # The builder has given a tied pair one recipe; an exporter may have stored it twice.
-                alike = not built and head.matrix.shape == site.matrix.shape
-                if head.matrix == site.matrix or (alike and comparer.same(head.matrix, site.matrix)):
-                    return quantized
-            # Tables of positions and segments are small, and an error in them reaches every token.
-            return self._quantized(site, self.embedding_bits if site.matrix.size == largest else 8)
+        def is_tied(head: Site, table: Site) -> bool:
+            # The builder has given a tied pair one recipe; an exporter may have stored it twice.
+            alike = not built and head.matrix.shape == table.matrix.shape
+            return head.matrix == table.matrix or (alike and comparer.same(head.matrix, table.matrix))
 
-        chosen = {site: heads.get(site) or choose(site) for site in sites}
+        ties = {table: head for table in tables if (head := next((h for h in heads if is_tied(h, table)), None))}
+
+        def bits_for(site: Site) -> int:
+            if any(map(self.wants_eight_bits, [site, *(table for table in ties if ties[table] is site)])):
+                return 8
+            if site.node in last_matmuls:
+                return self.head_bits
+            if site.is_embedding:
+                # Tables of positions and segments are small, and an error in them reaches every token.
+                return self.embedding_bits if site.matrix.size == largest else 8
+            return max(self.bits, self.last_mlp_bits) if (site.node.name or "").startswith(last_mlp) else self.bits
+
+        own = {site: self._quantized(site, bits_for(site)) for site in sites if site not in ties}
+        chosen = {site: own[ties.get(site, site)] for site in sites}
         by_node = {site.node: site for site in sites}
         for site in sites if self.provider.streamlines else ():
             # MatMuls that share one balance can be packed, and their norm can take it over.
