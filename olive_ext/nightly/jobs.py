@@ -1,6 +1,7 @@
 """The jobs file."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any
@@ -14,6 +15,7 @@ from olive_ext.formats.footprint import file_name
 from olive_ext.selection.budget import Budget
 
 MAX_JOBS = 1000
+_FOLDER = "nightly"
 Share = Annotated[float, Field(ge=0, le=10)]
 Text = Annotated[str, Field(min_length=1)]
 Texts = Annotated[list[Text], BeforeValidator(listed)]
@@ -61,7 +63,7 @@ class _File(_Settings):
     models: Texts = []
     workflows: Texts = []
     jobs: list[Job] = []
-    folder: Text = "nightly"
+    folder: Text = _FOLDER
     retention: Retention = Retention()
 
 
@@ -85,9 +87,18 @@ def _suggestions(error: ValidationError) -> str:
     return "".join(nearest(name, known - {name}) for name in unknown)
 
 
-def read_night(path: Path) -> Night:
+def folder_of(path: Path) -> Path:
+    """Where a jobs file's results go, as far as even a faulty one tells."""
     if not path.is_file():
         raise OliveExtError(f"There is no jobs file '{path}'.")
+    named = None
+    with suppress(OliveExtError):
+        named = read_settings(path).get("folder")
+    return path.absolute().parent / Path(named if named and isinstance(named, str) else _FOLDER).expanduser()
+
+
+def read_night(path: Path) -> Night:
+    folder = folder_of(path)
     try:
         file = _File(**read_settings(path))
     except ValidationError as error:
@@ -108,5 +119,4 @@ def read_night(path: Path) -> Night:
     jobs = [(_name(job), completed(job)) for job in (*matrix, *file.jobs)]
     if twice := next((name for name, count in Counter(name.lower() for name, _ in jobs).items() if count > 1), None):
         raise OliveExtError(f"Two jobs in {path} have the name '{twice}'. List them under 'jobs', each with a 'name'.")
-    home = path.absolute().parent
-    return Night(home, home / Path(file.folder).expanduser(), dict(jobs), file.retention)
+    return Night(path.absolute().parent, folder, dict(jobs), file.retention)

@@ -1,8 +1,9 @@
 """Takes each job through survey, admission, running, judging and promotion. No job's fate touches another's."""
 
+import shutil
 import time
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,11 @@ from olive_ext.common.console import say
 from olive_ext.common.files import locked
 from olive_ext.common.isolation import call_alone
 from olive_ext.errors import OliveExtError, explain, nearest
+from olive_ext.nightly.chatting import Reach, reach_of
 from olive_ext.nightly.executors import Executor, Ticket, open_executor
-from olive_ext.nightly.jobs import Job, Night, read_night
-from olive_ext.nightly.results import Result, Status, save_results, tally
-from olive_ext.nightly.store import LOG, JobFolder
+from olive_ext.nightly.jobs import Job, Night, folder_of, read_night
+from olive_ext.nightly.results import Result, Status, discard_results, save_results, tally
+from olive_ext.nightly.store import LOG, MODEL, JobFolder
 from olive_ext.workflow.cache import Cache
 
 _ATTEMPTS = 3
@@ -38,10 +40,10 @@ class _Entry:
 
 
 class _Coordinator:
-    def __init__(self, night: Night, names: Collection[str], executor: Executor, *, force: bool, accept: bool) -> None:
+    def __init__(self, night: Night, results: list[Result], executor: Executor, *, force: bool, accept: bool) -> None:
         self.night, self.executor, self.force, self.accept = night, executor, force, accept
-        self.entries = [_Entry(night.jobs[name], JobFolder(night.folder, name), Result(name)) for name in names]
-        self.results = [entry.result for entry in self.entries]
+        self.entries = [_Entry(night.jobs[one.name], JobFolder(night.folder, one.name), one) for one in results]
+        self.results = results
 
     def _near(self, path: Path) -> str:
         """As the job's process sees it, which keeps this machine's paths out of the footprints."""
@@ -49,9 +51,12 @@ class _Coordinator:
 
     def _end(self, entry: _Entry, status: Status, message: str) -> None:
         entry.result.status, entry.result.message, entry.future = status, message, None
-        say(f"{entry.result.name}: {status}. {message}")
-        entry.folder.prune(self.night.retention)
-        save_results(self.night.folder, self.results)
+        say(f"{entry.result.name}: {status}. {entry.result.details}")
+        last = entry.result.last
+        damaged = last and not last.get("intact") and entry.result.is_bad  # then its run has the only good copy
+        entry.folder.prune(self.night.retention, last["run"] if last and damaged else None)
+        with suppress(OliveExtError):  # the night's end tries again, and reports it
+            save_results(self.night.folder, self.results)
 
     @contextmanager
     def _isolated(self, entry: _Entry) -> Iterator[None]:
@@ -108,12 +113,26 @@ class _Coordinator:
         outcome, entry.result.seconds = entry.future.result(), time.monotonic() - entry.since
         if "error" in outcome:
             return self._end(entry, "failed", outcome["error"])
-        entry.result.record, worse = outcome["record"], "; ".join(outcome["regressions"])
+        self._settle(entry, outcome)
+
+    def _settle(self, entry: _Entry, outcome: dict[str, Any]) -> None:
+        folder, last, record = entry.folder, entry.result.last, outcome["record"]
+        entry.result.record, worse = record, "; ".join(outcome["regressions"])
+        reach, before = reach_of(record), Reach[outcome["chat_before"]]
         if worse and not self.accept:
-            return self._end(entry, "regressed", f"Its {worse}. The accepted model stays; --accept would replace it.")
-        entry.folder.promote(entry.run, outcome["record"] | {"fingerprint": entry.survey["fingerprint"]})
-        although = f", although its {worse}" if worse else ""
-        self._end(entry, "promoted", f"{self._near(entry.folder.accepted)} has {outcome['record']['label']}{although}.")
+            if reach and not before and not folder.last_chatting.exists():
+                folder.keep_chatting(entry.run / MODEL)
+            return self._end(entry, "regressed", f"Its {worse}. --accept would promote it.")
+        if last and reach < before and (before is Reach.answer or not folder.last_chatting.exists()):
+            folder.keep_chatting(folder.accepted, folder.model_of(last["run"]))
+        folder.promote(entry.run, record | {"fingerprint": entry.survey["fingerprint"]})
+        if reach is Reach.answer:
+            shutil.rmtree(folder.last_chatting, ignore_errors=True)
+        although = f", by --accept, although its {worse}" if worse else ""
+        said = [f"{self._near(folder.accepted)} has {record['label']}{although}.", *outcome["notes"]]
+        if folder.last_chatting.exists():
+            said.append(f"The last model that could chat is in {self._near(folder.last_chatting)}.")
+        self._end(entry, "promoted", " ".join(said))
 
     def run(self) -> None:
         while pending := [entry for entry in self.entries if entry.result.status == "unfinished"]:
@@ -134,20 +153,27 @@ class _Coordinator:
 
 
 def run_night(path: Path, scheduler: str | None, only: Collection[str], *, force: bool, accept: bool) -> None:
-    night = read_night(path)
-    if unknown := next((name for name in only if name not in night.jobs), None):
-        raise OliveExtError(f"{path} has no job '{unknown}'.{nearest(unknown, night.jobs)}")
+    folder = folder_of(path)
     with ExitStack() as held:
         try:
-            held.enter_context(locked(night.folder, wait=False))
+            held.enter_context(locked(folder, wait=False))
         except Timeout:
-            raise OliveExtError(f"Another nightly run is still using {night.folder}.") from None
+            raise OliveExtError(f"Another nightly run is still using {folder}.") from None
+        except OSError:
+            discard_results(folder)
+            raise
+        discard_results(folder)  # whatever stops this night, the last one's must not pass for its own
+        night = read_night(path)
+        if unknown := next((name for name in only if name not in night.jobs), None):
+            raise OliveExtError(f"{path} has no job '{unknown}'.{nearest(unknown, night.jobs)}")
         names = [name for name in night.jobs if name in only or not only]
-        save_results(night.folder, [Result(name) for name in names])  # last night's must not pass for tonight's
+        results = [Result(name, last=JobFolder(folder, name).record()) for name in names]
+        save_results(folder, results)
         executor = held.enter_context(open_executor(scheduler, night.folder))
-        coordinator = _Coordinator(night, names, executor, force=force, accept=accept)
+        coordinator = _Coordinator(night, results, executor, force=force, accept=accept)
         coordinator.run()
         Cache(night.folder / "cache").prune(keep_bytes=night.retention.cache)
+        save_results(folder, results)
     verdict = f"{tally(coordinator.results)}. See {night.folder / 'summary.md'}."
     if any(result.is_bad for result in coordinator.results):
         raise OliveExtError(verdict)

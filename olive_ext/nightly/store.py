@@ -1,4 +1,4 @@
-"""A job's folder: its runs, and the model that was last accepted."""
+"""A job's folder: its runs, the model that was last accepted, and the last one that could chat."""
 
 import shutil
 import time
@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from olive_ext.errors import OliveExtError
 from olive_ext.formats.footprint import unique_stamp
 from olive_ext.formats.manifest import MANIFEST, Manifest
 from olive_ext.formats.output_folder import OutputFolder
@@ -22,6 +23,14 @@ class JobFolder:
     def __init__(self, night_folder: Path, name: str) -> None:
         self.path = night_folder / "jobs" / name
         self.accepted = self.path / "accepted"
+        self.last_chatting = self.path / "last_chatting"
+        """It stays until a model that answers is promoted."""
+
+    def record(self) -> dict[str, Any] | None:
+        """Of the accepted model, without a look at its files."""
+        with suppress(OliveExtError, OSError):
+            return Manifest.of(self.accepted).facts.get(_RECORD)
+        return None
 
     def last_accepted(self) -> dict[str, Any] | None:
         """Its record is part of its manifest, so that a model and its figures change in one step."""
@@ -41,11 +50,21 @@ class JobFolder:
                 Manifest.of(run / MODEL), self.accepted, **{_RECORD: {"format": _FORMAT, "run": run.name, **record}}
             )
 
-    def prune(self, retention: Retention) -> None:
-        """The accepted model is a copy of its own, and always stays."""
+    def model_of(self, run: str) -> Path:
+        return self.path / "runs" / run / MODEL
+
+    def keep_chatting(self, *copies: Path) -> None:
+        """Puts the first whole one of a model's copies beyond retention's reach."""
+        for manifest in map(Manifest.of, copies):
+            if manifest.files and manifest.damage(manifest.fixed_files) is None:
+                with OutputFolder(self.last_chatting).held():
+                    return copy_built(manifest, self.last_chatting)
+
+    def prune(self, retention: Retention, spared: str | None = None) -> None:
+        """The accepted model is a copy of its own, and always stays. So does the run named `spared`."""
         runs = sorted((self.path / "runs").glob(_RUN_NAME), key=_started, reverse=True)
         whole = [run for run in runs if (run / MODEL / MANIFEST).is_file()][: retention.models]
-        for run in runs:
+        for run in (run for run in runs if run.name != spared):
             with suppress(OSError):  # Windows, while something has it open; the next night tries again
                 if time.time() - _started(run) > retention.days * _DAY:
                     shutil.rmtree(run)

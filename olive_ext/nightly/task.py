@@ -13,6 +13,7 @@ from olive_ext.formats.manifest import Manifest
 from olive_ext.hardware.disk import disk_shortfalls
 from olive_ext.hardware.identity import this_machine
 from olive_ext.nightly import judging
+from olive_ext.nightly.chatting import Reach, reach_of, try_chat
 from olive_ext.nightly.jobs import Job
 from olive_ext.nightly.store import FOOTPRINTS, MODEL
 from olive_ext.olive_integration.start import open_workflow, run_workflow
@@ -76,18 +77,42 @@ def _measure_result(job: Job, workflow: Workflow) -> None:
         write_nodes(file, nodes)
 
 
+def _same_bytes(folders: list[Path]) -> bool:
+    return len({Manifest.of(folder).content for folder in folders}) == 1
+
+
 def _timed_regressions(job: Job, new: dict[str, Any], old: dict[str, Any], folders: list[Path]) -> list[str]:
     """A doubt is settled by timing both models again, here and in turn, which takes machine and drift out of it."""
     found = list(judging.regressions(new, old, job.tolerance, judging.TIMED))
     same_machine = new["machine"] == old["machine"]
     if SPEED not in new["figures"] or not old["intact"]:
         return found if same_machine else []
-    if (same_machine and not found) or Manifest.of(folders[0]).content == Manifest.of(folders[1]).content:
+    if (same_machine and not found) or _same_bytes(folders):
         return []
     say("Timing the new model and the accepted one in turn.")
     rounds = [[time_alone(folder, new["provider"]) for folder in folders] for _ in range(_RETIMINGS)]
-    now, before = (judging.best_of(list(timings)) for timings in zip(*rounds, strict=True))
+    now, before = new["retimed"] = [judging.best_of(list(timings)) for timings in zip(*rounds, strict=True)]
     return list(judging.regressions(now, before, job.tolerance, judging.TIMED))
+
+
+def _judge(job: Job, record: dict[str, Any], last: dict[str, Any] | None, folders: list[Path]) -> dict[str, Any]:
+    """`folders` has the new model and the accepted one."""
+    say("Chatting with the result.")
+    (reach, fault), before = try_chat(folders[0]), reach_of(last)
+    record["chat"] = reach.name
+    if last and before < Reach.answer:  # its record may not say, or a template was put there since
+        copies = [folders[1]] if last["intact"] else [folders[1], folders[0].parents[1] / last["run"] / MODEL]
+        before = max(before, *(try_chat(copy)[0] for copy in copies))
+    worse = [f"chat no longer works ({fault.rstrip('.')})"] if reach < before else []
+    notes = [f"It did not answer a chat turn: {fault}"] if fault and not worse else []
+    if last:
+        worse += judging.regressions(record, last, job.tolerance, judging.STEADY)
+        worse = worse or _timed_regressions(job, record, last, folders)
+    if last and not worse:
+        notes += (
+            f"Its {why}." for why in judging.excuses(record, last, job.tolerance, same_bytes=_same_bytes(folders))
+        )
+    return {"record": record, "regressions": worse, "notes": notes, "chat_before": before.name}
 
 
 def build(settings: dict[str, Any], run: str, cache: str, accepted: str, last: dict[str, Any] | None) -> dict[str, Any]:
@@ -114,7 +139,4 @@ def build(settings: dict[str, Any], run: str, cache: str, accepted: str, last: d
         "machine": this_machine()["id"],
         **kept,
     }
-    worse = list(judging.regressions(record, last, job.tolerance, judging.STEADY)) if last else []
-    if last and not worse:
-        worse = _timed_regressions(job, record, last, [workflow.output, Path(accepted)])
-    return {"record": record, "regressions": worse}
+    return _judge(job, record, last, [workflow.output, Path(accepted)])
