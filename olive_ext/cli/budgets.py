@@ -14,7 +14,8 @@ from olive_ext.olive_integration.hook import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from olive_ext.selection.budget import Limits
-    from olive_ext.selection.groups import Group, Scope
+    from olive_ext.selection.groups import Group
+    from olive_ext.selection.obtaining import Asked
 
 
 class Preference(StrEnum):
@@ -30,7 +31,7 @@ MaxKl = Annotated[float | None, typer.Option(help="The most KL divergence from t
 MinSpeed = Annotated[float | None, typer.Option(help="The least tokens a second when decoding.")]
 Fit = Annotated[bool, typer.Option("--fit", help="Take the most memory from this machine's GPU or RAM.")]
 BudgetContext = Annotated[int | None, typer.Option(min=1, help="Count memory for this many tokens; 4096 with --fit.")]
-Prefer = Annotated[Preference, typer.Option(help="What decides among those that fit.")]
+Prefer = Annotated[Preference | None, typer.Option(help="What decides among those that fit; quality if unset.")]
 Goals = Annotated[str | None, typer.Option("--workflow", help="Also enforce the goals written in this workflow.")]
 OnlySource = Annotated[str | None, typer.Option(help="Only this source model; 'any' compares across them.")]
 OnlyMachine = Annotated[str | None, typer.Option(help="Only this machine's figures; 'any' compares across them.")]
@@ -40,7 +41,12 @@ OnlyProvider = Annotated[str | None, typer.Option(help="Only models for this pro
 class Question(NamedTuple):
     groups: list[Group]
     limits: Limits
-    scope: Scope
+    asked: Asked
+
+
+def _as_options(values: dict[str, Any]) -> list[str]:
+    flags = {f"--{name.replace('_', '-')}": value for name, value in values.items()}
+    return [word for flag, value in flags.items() for word in ([flag] if value is True else [flag, str(value)])]
 
 
 def question_of(paths: list[Path], budget: dict[str, Any], scope: dict[str, Any], workflow: str | None) -> Question:
@@ -49,6 +55,7 @@ def question_of(paths: list[Path], budget: dict[str, Any], scope: dict[str, Any]
     from olive_ext.common.documents import describe_invalid
     from olive_ext.selection.budget import Budget, Limits
     from olive_ext.selection.groups import Scope, groups_of
+    from olive_ext.selection.obtaining import Asked
     from olive_ext.selection.reading import read_footprints
     from olive_ext.workflow.file import find_workflow, read_workflow
     from olive_ext.workflow.goals import goals_in
@@ -60,12 +67,16 @@ def question_of(paths: list[Path], budget: dict[str, Any], scope: dict[str, Any]
         limits = Limits(Budget(**budget), goals)
     except ValidationError as error:
         raise OliveExtError(f"Cannot honour {describe_invalid(error)}.") from None
+    options = _as_options(budget | ({"workflow": workflow} if workflow else {}))
+    asked = Asked([path.as_posix() for path in paths], options, Scope(**scope))
     with fast_imports():  # reading makes no garbage either
-        return Question(groups_of(read_footprints(paths), Scope(**scope)), limits, Scope(**scope))
+        return Question(groups_of(read_footprints(paths), asked.scope), limits, asked)
 
 
 def question_from(given: dict[str, Any]) -> Any:
-    budget = {name: given[name] for name in ("max_size", "max_memory", "max_kl", "min_speed", "fit", "context")}
+    names = "max_size", "max_memory", "max_kl", "min_speed", "fit", "context"
+    budget = {name: given[name] for name in names if given[name] is not None and given[name] is not False}
+    budget |= {"prefer": given["prefer"].value} if given["prefer"] else {}
     scope = {name: given[name] for name in ("source", "machine", "provider")}
     paths = given["footprints"] or [Path("footprints")]
-    return question_of(paths, budget | {"prefer": given["prefer"].value}, scope, given["workflow"])
+    return question_of(paths, budget, scope, given["workflow"])

@@ -81,15 +81,20 @@ class Limits:
     goals: Sequence[Goal] = ()
     supplies: dict[Provider, Supply] = field(default_factory=dict)
 
-    def misses(self, candidate: Candidate) -> Iterator[Miss]:
+    def bounds(self, candidate: Candidate) -> dict[str, float]:
+        """The limit of each figure that has one: the least speed, and the most of the others."""
         budget, memory = self.budget, self.budget.max_memory
         if budget.fit:
             if (provider := _provider(candidate)) not in self.supplies:
                 self.supplies[provider] = _supply(provider)
             memory = min(self.supplies[provider].bytes, memory or self.supplies[provider].bytes)
-        for name, limit in ((SIZE, budget.max_size), (MEMORY, memory), (KL, budget.max_kl), (SPEED, budget.min_speed)):
-            if limit is not None:
-                yield from _compare(candidate, name, candidate.figures.get(name), limit, least=name == SPEED)
+        stated = {SIZE: budget.max_size, MEMORY: memory, KL: budget.max_kl, SPEED: budget.min_speed}
+        return {name: limit for name, limit in stated.items() if limit is not None}
+
+    def misses(self, candidate: Candidate) -> Iterator[Miss]:
+        budget = self.budget
+        for name, limit in self.bounds(candidate).items():
+            yield from _compare(candidate, name, candidate.figures.get(name), limit, least=name == SPEED)
         if budget.context and budget.context > candidate.record.get("context", budget.context):
             yield Miss(budget.context / candidate.record["context"], f"its context is {candidate.record['context']}")
         for goal in self.goals:
@@ -112,4 +117,5 @@ class Limits:
             if limit is not None
         ]
         parts += [f"the {shown(MEMORY, supply.bytes)} of {supply.name}" for supply in self.supplies.values()]
+        parts += [f"a context of {budget.context} tokens"] if budget.context else []
         return ", ".join([*parts, *(["the workflow's goals"] if self.goals else [])]) or "no limit"

@@ -19,6 +19,15 @@ class Run:
     time: float
     baseline: dict[str, float]
     """The input model's metrics."""
+    workflow: str | None
+    model: str | None
+    adapter: str | None
+    """These three are what `olive-ext run` takes to repeat it."""
+
+    @property
+    def original(self) -> tuple[str, str]:
+        """What its candidates' KL is measured from."""
+        return self.source, self.version
 
 
 class Copy(NamedTuple):

@@ -1,22 +1,26 @@
-"""The report's charts, as plotly's JSON."""
+"""The report's charts, as plotly's JSON. The page names their points, since only it knows the room that there is."""
 
 import html
-import re
+import math
 import time
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from olive_ext.common.units import MIB
-from olive_ext.formats.footprint import EXTRA, Node
 from olive_ext.selection.candidates import Candidate
 from olive_ext.selection.choosing import Choice
-from olive_ext.selection.figures import KL, MEMORY, SIZE, title_of
+from olive_ext.selection.figures import KL, MEMORY, SIZE, SPEED, shown, title_of
 
 Chart = dict[str, Any]
-_MOST_SERIES = 8
+COLOURS = ("#d9480f", "#1971c2", "#2b8a3e", "#9c36b5", "#b08900", "#0c8599", "#c2255c", "#495057")
+MARKS = {"pick": COLOURS[0], "frontier": COLOURS[1], "others": "#868e96"}
+_BUDGET = "#c92a2a"
+_MOST_NAMES = 12
 _LEAST_KL = 1e-3
-"""The axis is logarithmic, and an unquantized model's KL is zero."""
-_KL_TICKS = [float(f"{digit}e{power}") for power in range(-3, 2) for digit in (1, 2, 5)]
+"""An unquantized model's KL is zero, which a logarithmic axis lacks."""
+_MARGIN = 0.12
 
 
 def _text(words: str) -> str:
@@ -28,89 +32,134 @@ def date_of(candidate: Candidate) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(candidate.run.time))
 
 
-def _value(candidate: Candidate, name: str) -> float:
-    value = candidate.figures[name]
+def _plotted(name: str, value: float) -> float:
     return value / MIB if name in (SIZE, MEMORY) else max(value, _LEAST_KL) if name == KL else value
 
 
-def _axis(name: str) -> dict[str, Any]:
-    title = _text(title_of(name)) + (", MiB" if name in (SIZE, MEMORY) else f", from {_LEAST_KL}" if name == KL else "")
-    scale = {"type": "log", "tickvals": _KL_TICKS} if name == KL else {"rangemode": "tozero"}
-    return {"title": {"text": title}, "automargin": True, **scale}
+def _values(candidates: Iterable[Candidate], name: str) -> list[float]:
+    return [_plotted(name, one.figures[name]) for one in candidates]
 
 
-def _chart(title: str, data: list[dict[str, Any]], **layout: Any) -> Chart:
-    return {"data": data, "layout": {"title": {"text": title}, **layout}}
+def _axis(name: str, values: Sequence[float], *, higher_is_better: bool) -> dict[str, Any]:
+    """Logarithmic where the values lie far apart, so that one outlier does not crowd the rest into a corner."""
+    low, high = min(values), max(values)
+    title = (
+        f"{title_of(name)}{', MiB' * (name in (SIZE, MEMORY))} ({'higher' if higher_is_better else 'lower'} is better)"
+    )
+    axis: dict[str, Any] = {"title": {"text": _text(title)}, "fixedrange": True, "zeroline": False, "type": "linear"}
+    if low > 0 and high > 4 * low:
+        low, high = math.log10(low), math.log10(high)
+        powers, digits = range(math.floor(low), math.ceil(high) + 1), (1,) if high - low > 3 else (1, 2, 5)
+        ticks = [float(f"{digit}e{power}") for power in powers for digit in digits]
+        texts = [f"{'≤' * (name == KL and tick == _LEAST_KL)}{tick:g}" for tick in ticks]
+        axis |= {"type": "log", "tickvals": ticks, "ticktext": texts}
+    margin = max(high - low, abs(high) / 10) * _MARGIN or 1
+    return axis | {"range": [low - margin, high + margin]}
 
 
-def _scatter(choice: Choice, x: str, y: str) -> Chart:
-    def trace(name: str, members: Iterable[Candidate], marker: dict[str, Any]) -> dict[str, Any]:
-        shown = [one for one in members if x in one.figures and y in one.figures and not one.failure]
-        points = {axis: [_value(one, figure) for one in shown] for axis, figure in (("x", x), ("y", y))}
-        labels = [f"{_text(one.label)}<br>{one.show(x)}, {one.show(y)}" for one in shown]
-        return {"name": name, **points, "hovertext": labels, "hoverinfo": "text", "mode": "markers", "marker": marker}
+def _budget(letter: str, axis: dict[str, Any], name: str, limit: float) -> Iterator[dict[str, Any]]:
+    """A line at the limit, and a shade beyond it."""
+    across = "y" if letter == "x" else "x"
+    at, end = _plotted(name, limit), axis["range"][name != SPEED]
+    shared = {f"{across}ref": "paper", f"{across}0": 0, f"{across}1": 1, f"{letter}0": at, "layer": "below"}
+    yield shared | {"type": "line", f"{letter}1": at, "line": {"color": _BUDGET, "width": 2, "dash": "dash"}}
+    beyond = {f"{letter}1": 10**end if axis["type"] == "log" else end}
+    yield shared | beyond | {"type": "rect", "fillcolor": _BUDGET, "opacity": 0.06, "line": {"width": 0}}
 
-    others = (one for place, one in enumerate(choice.ranked) if place not in choice.frontier)
-    ring = {"size": 20, "symbol": "circle-open", "color": "#d9480f", "line": {"width": 3}}
+
+def _distinguishing(candidates: Sequence[Candidate], choice: Choice) -> list[str]:
+    """Their names without the parts that all of them have."""
+    parts = [choice.group.name_of(one).split(", ") for one in candidates]
+    shared = set(parts[0]).intersection(*parts)
+    return [", ".join([part for part in own if part not in shared] or own) for own in parts]
+
+
+def _scatter(choice: Choice, x: str, y: str, bounds: dict[str, float]) -> Chart | None:
+    ranked, name_of = choice.ranked, choice.group.name_of
+    places = [place for place in choice.misses if x in ranked[place].figures and y in ranked[place].figures]
+    if not places:
+        return None
+
+    def trace(name: str, among: Iterable[int], **marker: Any) -> dict[str, Any]:
+        members = [ranked[place] for place in among]
+        hints = [f"{_text(name_of(one))}<br>{one.show(x)}, {one.show(y)}" for one in members]
+        marker["color"] = MARKS[name]
+        points = {"x": _values(members, x), "y": _values(members, y)}
+        return {"name": name, **points, "hovertext": hints, "hoverinfo": "text", "mode": "markers", "marker": marker}
+
+    best = [place for place in places if ranked[place] is choice.best]
     data = [
-        trace("others", others, {"size": 8, "color": "#adb5bd"}),
-        trace("frontier", (choice.ranked[place] for place in choice.frontier), {"size": 10, "color": "#5c7c1e"}),
-        trace("pick", [choice.pick] if choice.pick else [], ring),
+        trace("others", (place for place in places if place not in choice.frontier), size=8),
+        trace("frontier", (place for place in places if place in choice.frontier), size=9),
+        trace("pick", best, size=19, symbol="circle-open", line={"width": 3}),
     ]
-    return _chart(f"{_text(title_of(y))} against {_text(title_of(x))}", data, xaxis=_axis(x), yaxis=_axis(y))
+    layout: dict[str, Any] = {"shapes": []}
+    limits = []
+    for letter, name in (("x", x), ("y", y)):
+        values = _values((ranked[place] for place in places), name)
+        values += [_plotted(name, bounds[name])] if name in bounds else []
+        axis = layout[f"{letter}axis"] = _axis(name, values, higher_is_better=ranked[places[0]].higher_is_better(name))
+        if name in bounds:
+            layout["shapes"] += _budget(letter, axis, name, bounds[name])
+            limits.append(f"{title_of(name)} at {'least' if name == SPEED else 'most'} {shown(name, bounds[name])}")
+    named = choice.leading(places, _MOST_NAMES)
+    names = [
+        {"number": place + 1, "name": name, "best": place in best}
+        | {"x": _plotted(x, one.figures[x]), "y": _plotted(y, one.figures[y])}
+        for place, name in zip(named, _distinguishing([ranked[place] for place in named], choice), strict=True)
+        for one in [ranked[place]]
+    ]
+    title = f"{title_of(y)} against {title_of(x)}"
+    return {"title": title, "budget": ", ".join(limits), "data": data, "layout": layout, "names": names}
 
 
-def frontiers(choice: Choice) -> list[Chart]:
+def trade_offs(choice: Choice) -> list[Chart]:
+    """Every figure that the budget limits is on one of them."""
     quality, speed, size = choice.group.axes.values()
     present = {name for one in choice.ranked for name in one.figures}
-    pairs = [(size, quality), (speed, quality)] if quality in present else [(size, speed)]
-    return [_scatter(choice, x, y) for x, y in pairs if x in present and y in present]
+    bounds = choice.limits.bounds(choice.best or choice.ranked[0]) if choice.misses else {}
+    if quality in present and choice.group.ranks_quality:
+        y, others = quality, [size, speed]
+    else:
+        y, others = speed if speed in present else MEMORY, [size]
+    others += [name for name in bounds if name not in (y, *others)]
+    return [chart for x in others if (chart := _scatter(choice, x, y, bounds))]
 
 
-def _leading(choice: Choice) -> list[Candidate]:
-    return [choice.ranked[place] for place in choice.leading(choice.misses, _MOST_SERIES)]
+def leading(choice: Choice) -> list[Candidate]:
+    return [choice.ranked[place] for place in choice.leading(choice.misses, len(COLOURS))]
 
 
-def _seconds(node: Node) -> float:
-    return float((node.get("end_time") or 0) - (node.get("start_time") or 0))
-
-
-def passes(choice: Choice) -> list[Chart]:
-    def peak(node: Node) -> float | None:
-        return (node.get(EXTRA, {}).get("peak_memory_bytes") or 0) / MIB or None
-
-    leading, found = _leading(choice), []
-    ticks = {
-        "tickvals": list(range(len(leading))),
-        "ticktext": [_text(one.label[:44]) + " (cached)" * bool(one.record.get("reused")) + " " for one in leading],
-    }
-    for title, read, mode in (("seconds by pass", _seconds, "stack"), ("peak memory by pass, MiB", peak, "group")):
-        bars: dict[str, dict[str, Any]] = {}
-        for row, node in ((row, node) for row, one in enumerate(leading) for node in one.chain):
-            name = _text(re.sub("^streaming", "", str(node.get("from_pass"))))
-            bar = bars.setdefault(name, {"name": name, "type": "bar", "orientation": "h", "x": [], "y": []})
-            bar["x"].append(read(node))
-            bar["y"].append(row)
-        if any(any(bar["x"]) for bar in bars.values()):
-            axis = {**ticks, "autorange": "reversed", "automargin": True}
-            found.append(_chart(title, list(bars.values()), barmode=mode, yaxis=axis))
-    return found
-
-
-def trends(choice: Choice) -> list[Chart]:
-    series: dict[str, list[Candidate]] = {one.label: [] for one in _leading(choice)}
+def _series(choice: Choice) -> list[list[Candidate]]:
+    """Each leading candidate's builds. Those of one run that share a name are told apart by their order."""
+    seen: Counter[tuple[Path, str]] = Counter()
+    builds: dict[tuple[str, int], list[Candidate]] = {}
+    series_of = {}
     for one in choice.group.history:
-        series.get(one.label, []).append(one)
-    if all(len(runs) < 2 for runs in series.values()):
-        return []
-    found = []
+        name = choice.group.name_of(one)
+        series = series_of[id(one)] = builds.setdefault((name, seen[one.run.file, name]), [])
+        series.append(one)
+        seen[one.run.file, name] += 1
+    return list({id(series): series for series in (series_of[id(one)] for one in leading(choice))}.values())
+
+
+def trends(choice: Choice) -> tuple[list[Chart], dict[str, str]]:
+    """With the name of each colour. A line needs two runs that measured its figure, and some figure must have moved."""
+    found: list[Chart] = []
+    series, legend = _series(choice), dict[str, str]()
     for name in (*choice.group.axes.values(), MEMORY):
+        measured = ([one for one in builds if name in one.figures and not one.failure] for builds in series)
+        lines = [(colour, runs) for colour, runs in zip(COLOURS, measured, strict=False) if len(runs) > 1]
         data = [
-            {"name": _text(label), "x": list(map(date_of, runs)), "y": [_value(one, name) for one in runs]}
-            | {"mode": "lines+markers"}
-            for label, members in series.items()
-            for runs in [[one for one in members if name in one.figures]]
+            {"name": _text(choice.group.name_of(runs[0])), "x": list(map(date_of, runs)), "y": _values(runs, name)}
+            | {"mode": "lines+markers", "line": {"color": colour}, "hoverlabel": {"namelength": -1}}
+            for colour, runs in lines
         ]
-        if any(line["y"] for line in data):
-            found.append(_chart(f"{_text(title_of(name))} by run", data, yaxis=_axis(name), xaxis={"type": "date"}))
-    return found
+        if lines:
+            values = [value for _, runs in lines for value in _values(runs, name)]
+            axis = _axis(name, values, higher_is_better=lines[0][1][0].higher_is_better(name))
+            layout = {"yaxis": axis, "xaxis": {"type": "date", "fixedrange": True, "nticks": 4, "tickangle": 0}}
+            legend |= {colour: choice.group.name_of(runs[0]) for colour, runs in lines}
+            found.append({"title": f"{title_of(name)} by run", "data": data, "layout": layout})
+    moved = any(len(set(line["y"])) > 1 for chart in found for line in chart["data"])
+    return (found, legend) if moved else ([], {})

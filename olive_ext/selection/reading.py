@@ -71,6 +71,9 @@ def _run(file: Path, root: Node, time: float) -> Run:
         ours.get("provider") or (old and getattr(find_provider(old[1]), "name", old[1])),
         float(ours.get("time") or time or file.stat().st_mtime),
         {name: entry["value"] for name, entry in _metrics(root).items()},
+        ours.get("workflow"),
+        _path(config.get("model_path")),
+        adapter,
     )
 
 

@@ -1,57 +1,103 @@
-"""One page that needs no network: each group's frontier, costs, table and trends."""
+"""One page that needs no network: each group's pick, trade-off, table, trends and costs."""
 
 import re
 import time
 from collections.abc import Sequence
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import jinja2
 from plotly.offline import get_plotlyjs
 
+from olive_ext.common.units import format_size
 from olive_ext.errors import OliveExtError
+from olive_ext.formats.footprint import EXTRA, Node
 from olive_ext.selection import charts
 from olive_ext.selection.choosing import Choice
-from olive_ext.selection.figures import FIGURES, title_of
+from olive_ext.selection.figures import FIGURES, MEMORY, SIZE, title_of
+from olive_ext.selection.obtaining import Asked, commands
 
 _MARK = b'<meta name="generator" content="olive-ext">'
 
 
-def _section(choice: Choice) -> dict[str, Any]:
+def _best(choice: Choice) -> dict[str, Any] | None:
+    if (best := choice.best) is None:
+        return None
+    names = SIZE, MEMORY, choice.group.axes["quality"], choice.group.axes["speed"]
+    figures = [(title_of(name), best.show(name)) for name in names if name in best.figures]
+    return {"name": choice.group.name_of(best), "lost": choice.pick is None, "figures": figures}
+
+
+def _seconds(node: Node) -> float:
+    return float((node.get("end_time") or 0) - (node.get("start_time") or node.get("end_time") or 0))
+
+
+def _costs(choice: Choice) -> list[dict[str, Any]]:
+    def described(node: Node) -> str:
+        peak = node.get(EXTRA, {}).get("peak_memory_bytes")
+        name = str(node.get("from_pass")).removeprefix("streaming")
+        return f"{name} {_seconds(node):.1f} s{f', {format_size(peak)}' if peak else ''}"
+
+    leading = charts.leading(choice)
+    longest = max((sum(map(_seconds, one.chain)) for one in leading), default=0)
+    return [
+        {
+            "name": choice.group.name_of(one) + " (cached)" * bool(one.record.get("reused")),
+            "passes": [
+                {"text": described(node), "percent": round(100 * _seconds(node) / longest, 2), "colour": colour}
+                for node, colour in zip(one.chain, cycle(charts.COLOURS))
+            ],
+        }
+        for one in leading
+        if longest
+    ]
+
+
+def _section(choice: Choice, lines: list[str]) -> dict[str, Any]:
     present = {name: None for one in choice.ranked for name in one.figures}
     names = sorted(present, key=lambda name: list(FIGURES).index(name) if name in FIGURES else len(FIGURES))
     rows = [
         {
             "label": one.label,
+            "origin": choice.group.origin(one),
             "cells": [(one.figures.get(name, ""), one.show(name)) for name in names],
             "frontier": place in choice.frontier,
-            "picked": one is choice.pick,
+            "picked": one is choice.best,
             "status": choice.status(place),
             "date": charts.date_of(one),
         }
         for place, one in enumerate(choice.ranked)
     ]
+    trends, legend = charts.trends(choice)
     absent = {reason: None for one in choice.ranked for reason in one.record.get("absent", {}).values()}
     return {
         "title": choice.group.title,
-        "reason": choice.reason,
+        "best": _best(choice),
+        "budget": choice.limits.describe(),
+        "reason": f"It has {choice.merit}. {choice.caveat}" if choice.best else choice.reason,
+        "commands": lines,
+        "varied": list(choice.group.varied),
         "notes": [*choice.group.notes, *(f"Some figures are absent: {reason}" for reason in absent)],
         "columns": list(map(title_of, names)),
         "rows": rows,
-        "frontier": charts.frontiers(choice),
-        "passes": charts.passes(choice),
-        "trends": charts.trends(choice),
+        "trade_offs": charts.trade_offs(choice),
+        "costs": _costs(choice),
+        "trends": trends,
+        "legend": legend,
     }
 
 
-def save_report(choices: Sequence[Choice], output: Path) -> None:
+def save_report(choices: Sequence[Choice], asked: Asked, output: Path) -> None:
     if output.is_file() and output.stat().st_size:
         with output.open("rb") as file:
             if _MARK not in file.read(256):
                 raise OliveExtError(f"{output} is there, and is not an earlier report. Choose another -o.")
     source = Path(__file__).with_name("report.html").read_text("utf-8")
     page = jinja2.Template(source, autoescape=True).render(
-        sections=list(map(_section, choices)),
+        sections=[_section(choice, commands(choice, asked, choices)) for choice in choices],
+        marks=charts.MARKS,
+        script=Path(__file__).with_name("report.js").read_text("utf-8"),
         date=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()),
         plotly=re.sub(r"<(?=/script|!--)", r"\\x3c", get_plotlyjs()),
     )

@@ -257,7 +257,7 @@ def test_the_report_in_a_browser(four, page):
     assert "middle" in section.locator("tr.picked").inner_text() and section.locator(".chart .main-svg").count() >= 7
     frontier = section.locator(".chart").first.evaluate("chart => chart.data")
     assert [(trace["name"], trace["x"]) for trace in frontier][::2] == [("others", [125]), ("pick", [121])]
-    trend = section.locator(".chart", has_text="KL by run").evaluate("chart => chart.data[0]")
+    trend = section.locator("figure", has_text="KL by run").locator(".chart").evaluate("chart => chart.data[0]")
     assert (trend["name"], trend["y"]) == ("middle", [0.05, 0.04])
 
     def sorted_by(title):

@@ -18,7 +18,6 @@ from olive_ext.cli.budgets import (
     OnlyProvider,
     OnlySource,
     Prefer,
-    Preference,
     Question,
     question_from,
 )
@@ -29,7 +28,7 @@ def write_report(question: Question, output: Path) -> None:
     from olive_ext.selection.choosing import choose
     from olive_ext.selection.report import save_report
 
-    save_report([choose(group, question.limits) for group in question.groups], output)
+    save_report([choose(group, question.limits) for group in question.groups], question.asked, output)
     say(f"Report: {output.absolute()}")
 
 
@@ -42,13 +41,13 @@ def report(
     min_speed: MinSpeed = None,
     fit: Fit = False,
     context: BudgetContext = None,
-    prefer: Prefer = Preference.quality,
+    prefer: Prefer = None,
     workflow: Goals = None,
     source: OnlySource = None,
     machine: OnlyMachine = None,
     provider: OnlyProvider = None,
 ) -> None:
-    """Write an offline page of frontiers, costs and trends.
+    """Write an offline page with the trade-off, the pick and trends.
 
     Example: olive-ext report footprints -o report.html
     """

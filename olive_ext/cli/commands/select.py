@@ -22,7 +22,6 @@ from olive_ext.cli.budgets import (
     OnlyProvider,
     OnlySource,
     Prefer,
-    Preference,
     Question,
     question_from,
 )
@@ -34,9 +33,14 @@ from olive_ext.errors import OliveExtError
 from olive_ext.olive_integration.hook import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from olive_ext.selection.candidates import Run
     from olive_ext.selection.choosing import Choice
 
 _MOST_ROWS = 30
+
+
+def _origin(run: Run) -> dict[str, Any]:
+    return {key: getattr(run, key) for key in ("source", "version", "provider", "machine")}
 
 
 def _as_json(choice: Choice, output: Path | None) -> dict[str, Any]:
@@ -44,6 +48,7 @@ def _as_json(choice: Choice, output: Path | None) -> dict[str, Any]:
         {
             "id": one.id,
             "label": one.label,
+            **_origin(one.run),
             "footprint": str(one.run.file),
             "figures": one.figures,
             "estimates": one.estimates,
@@ -54,10 +59,9 @@ def _as_json(choice: Choice, output: Path | None) -> dict[str, Any]:
         for place, one in enumerate(choice.ranked)
     ]
     picked = next((entry for entry, one in zip(entries, choice.ranked, strict=True) if one is choice.pick), None)
-    run = choice.group.run
     return {
         "format": 1,
-        **{key: getattr(run, key) for key in ("source", "version", "provider", "machine")},
+        **_origin(choice.pick.run if choice.pick else choice.group.run),
         "pick": picked and picked | {"path": str(output or choice.path)},
         "reason": choice.reason,
         "notes": choice.group.notes,
@@ -74,11 +78,17 @@ def _print(choice: Choice) -> None:
     names = [name for name in names if any(name in one.figures for one in choice.ranked)]
     places = range(len(choice.ranked))
     rows = [
-        ("*" if place in choice.frontier else "", one.label, *map(one.show, names), f"{choice.status(place):.160}")
+        (
+            "*" if place in choice.frontier else "",
+            *group.origin(one),
+            one.label,
+            *map(one.show, names),
+            f"{choice.status(place):.160}",
+        )
         for place in sorted(choice.leading(places, _MOST_ROWS))
         for one in [choice.ranked[place]]
     ]
-    print_table([("", "candidate", *map(title_of, names), ""), *rows])
+    print_table([("", *group.varied, "candidate", *map(title_of, names), ""), *rows])
     hidden = f" {len(places) - len(rows)} more are in --json." if len(places) > len(rows) else ""
     say(f"* on the Pareto frontier, ~ an estimate, - not measured.{hidden}")
     for note in group.notes:
@@ -88,8 +98,9 @@ def _print(choice: Choice) -> None:
 def show_selection(question: Question, output: Path | None, *, as_json: bool) -> None:
     from olive_ext.selection.choosing import choose
     from olive_ext.selection.groups import only_group
+    from olive_ext.selection.obtaining import rebuild_command
 
-    choice = choose(only_group(question.groups, question.limits.budget.prefer, question.scope), question.limits)
+    choice = choose(only_group(question.groups, question.limits.budget.prefer, question.asked.scope), question.limits)
     if output and choice.pick and choice.path:
         with fast_imports():
             from olive_ext.selection.handover import hand_over
@@ -98,7 +109,8 @@ def show_selection(question: Question, output: Path | None, *, as_json: bool) ->
             hand_over(choice.pick, choice.path, output)
     print_json(_as_json(choice, output)) if as_json else _print(choice)
     if choice.pick is None:
-        raise OliveExtError(choice.reason)
+        rebuild = rebuild_command(choice)
+        raise OliveExtError(choice.reason + (f" Run `{rebuild}`, and select again." if rebuild else ""))
     if not as_json:
         say(choice.reason)
         say(f"Model: {output}" if output else f"It lies in {choice.path}; -o DIR copies it.")
@@ -112,7 +124,7 @@ def select(
     min_speed: MinSpeed = None,
     fit: Fit = False,
     context: BudgetContext = None,
-    prefer: Prefer = Preference.quality,
+    prefer: Prefer = None,
     workflow: Goals = None,
     source: OnlySource = None,
     machine: OnlyMachine = None,
