@@ -90,7 +90,7 @@ def make_step(name: str, entry: Any, extra_passes: Collection[str] = (), *, sear
                 for choice in reversed(choices):
                     make_transform(ours, options := {**options, key: choice})
         return Step(name, ours.__name__, options, make_transform(ours, options))
-    require_package("olive", f"The pass '{name}' is no streaming pass, so its type '{kind}'")
+    require_package("olive", f"'{kind}' is no streaming pass. Unless `olive-ext migrate` replaces it, it")
     known = [*(kind.__name__ for kind in TRANSFORMS.values()), *_stock_types(), *extra_passes]
     spelling = next((other for other in known if other.lower() == kind.lower()), None)
     if spelling is None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from olive_ext.checkpoints.checkpoint import Checkpoint
 from olive_ext.checkpoints.repository import files_used
 from olive_ext.common.units import MIB
-from olive_ext.errors import OliveExtError
+from olive_ext.errors import OliveExtError, require_package
 from olive_ext.hardware.devices import Device
 from olive_ext.hardware.disk import disk_shortfalls
 from olive_ext.hardware.gpus import find_gpus
@@ -78,6 +78,8 @@ def run_preflight(
     workflow: Workflow, builder: Builder, context: int | None = None, batch: int = 1, device_id: int | None = None
 ) -> Report:
     """Reads configs and headers, and writes nothing. Streaming passes after a stock one are checked again in turn."""
+    if workflow.needs_engine:
+        require_package("olive", "A workflow with a search or an evaluator")
     report = Report(memory_supply(workflow.max_memory), find_gpus() if workflow.provider.is_gpu else [])
     engine = OLIVE_IMPORT if workflow.needs_engine and "olive.engine" not in sys.modules else 0
     size = None
