@@ -47,7 +47,8 @@ class Checkpoint:
 
 def _text_only(config: dict[str, Any], tensors: dict[str, Recipe]) -> tuple[dict[str, Any], dict[str, Recipe]]:
     """The decoder of a multimodal Gemma 3."""
-    outer = {key: config[key] for key in ("bos_token_id", "eos_token_id", "tie_word_embeddings") if key in config}
+    shared = ["bos_token_id", "eos_token_id", "tie_word_embeddings"]
+    outer = {key: config[key] for key in shared if key in config}
     inner = config.get("text_config") or {}
     text = {**inner, **outer, "model_type": "gemma3_text"}
     if len(ends := end_ids_in([outer, inner])) > 1:

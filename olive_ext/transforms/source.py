@@ -14,7 +14,7 @@ from olive_ext.checkpoints.repository import LocalRepository, Repository, check_
 from olive_ext.checkpoints.tokenizer import TOKENIZER, add_ends, tokenizer_of
 from olive_ext.errors import OliveExtError, nearest, some
 from olive_ext.formats.companions import Companion
-from olive_ext.formats.configs import GENERATION_CONFIG, SETTINGS, scrubbed_file
+from olive_ext.formats.configs import GENERATION_CONFIG, SETTINGS, scrubbed, scrubbed_file
 from olive_ext.formats.spec import GENAI_CONFIG, STAGES
 from olive_ext.transforms.base import SINGLE, LazyModel
 from olive_ext.weights.compare import Comparer
@@ -77,6 +77,11 @@ class Source:
 
     def to_json(self) -> dict[str, Any]:
         return {"type": self.type, "config": dict(self.settings)}
+
+    def to_record(self) -> dict[str, Any]:
+        """As `to_json`, for a file that others may read: without a token for the Hub."""
+        load = {"load_kwargs": scrubbed(self.settings["load_kwargs"])} if "load_kwargs" in self.settings else {}
+        return Source(self.type, {**self.settings, **load}).to_json()
 
     @property
     def _load_kwargs(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import pytest
 
 from olive_ext.checkpoints.describe import describe
 from olive_ext.errors import OliveExtError
+from olive_ext.transforms.source import Source
 from support import checkpoints
 from support.decoding import logit_error
 from support.families import DENSE_GRANITE, GEMMA, TRAINED, rope
@@ -60,6 +61,12 @@ def test_a_models_own_code_may_need_an_unknown_key(value):
     with pytest.raises(OliveExtError, match=r"normalizes.*ignore_config_keys"):
         describe(config, "It")
     assert describe(config, "It", ["normalizes"]) == describe({"model_type": "llama"}, "It")
+
+
+def test_a_record_has_no_token():
+    load = {"token": "secret", "revision": "v2", "extra_args": {"token": "secret"}}
+    record = Source.of({"type": "HfModel", "model_path": "/models/a", "load_kwargs": load}).to_record()
+    assert record["config"] == {"model_path": "/models/a", "load_kwargs": {"revision": "v2", "extra_args": {}}}
 
 
 def test_load_kwargs(llama):
