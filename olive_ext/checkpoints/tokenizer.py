@@ -1,8 +1,10 @@
 """A checkpoint's tokenizer, chat template and configs, in the form that GenAI and transformers both load."""
 
 import codecs
+import ctypes
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -116,6 +118,12 @@ def _small_files(source: Repository) -> dict[str, dict[str, Any]]:
     return small
 
 
+def _release_memory() -> None:
+    """glibc keeps what a tokenizer has freed, which would add 50 MiB or more to the writer's peak."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def tokenizer_of(source: Repository, config: dict[str, Any]) -> tuple[dict[str, Companion], list[int]]:
     """Its files, once they are proved to work, and the end tokens that they declare. Both are empty without one."""
     small, name = _small_files(source), f"The tokenizer of {source.name}"
@@ -139,6 +147,7 @@ def tokenizer_of(source: Repository, config: dict[str, Any]) -> tuple[dict[str, 
     ends = proved_ends(
         content, name, names | settings, template, filter(None, declared), positive(config, "vocab_size")
     )
+    _release_memory()
     # GenAI 0.13.1 needs a class, and does not know transformers 5's name for the generic one.
     if settings.get("tokenizer_class") in (None, "TokenizersBackend"):
         settings["tokenizer_class"] = _GENERIC_CLASS
