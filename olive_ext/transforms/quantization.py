@@ -12,7 +12,7 @@ from pydantic import Field, model_validator
 from olive_ext.checkpoints.checkpoint import Checkpoint
 from olive_ext.common.documents import Size
 from olive_ext.common.units import KIB, MIB, format_size
-from olive_ext.errors import OliveExtError, some, require_package
+from olive_ext.errors import OliveExtError, require_package, some
 from olive_ext.graph.emit import recipe_of
 from olive_ext.graph.genai import recorded_decoder
 from olive_ext.graph.merge import takes_past

@@ -102,7 +102,7 @@ def _hand_on_storage(entries: Mapping[str, list[Any]]) -> None:
     """Neighbouring streaming passes write once, so each takes the storage options that it leaves unset."""
     carried: dict[str, Any] = {}
     for name, alternatives in entries.items():
-        handed_on = []
+        handed_on: list[dict[str, Any]] = []
         for entry in alternatives:
             own = flattened(entry, f"the pass '{name}'")
             if str(own.get("type")).rpartition(".")[2].lower() not in TRANSFORMS:

@@ -70,7 +70,8 @@ def test_allocation_keeps_to_its_budget_and_is_near_the_best(seed):
 
 def test_each_method_beats_plain_rounding(uneven):
     def divergence(*methods):
-        folder = build(uneven.path, CONVERT, HALF, ALL | {"calibration": list(methods)}, provider="Dml")
+        quantize = ALL | {"calibration": list(methods)} if methods else QUANTIZE
+        folder = build(uneven.path, CONVERT, HALF, quantize, provider="Dml")
         return measured(folder, uneven.path)["kl"].value
 
     plain, alone = divergence(), [divergence(method) for method in ("awq", "clip", "gptq")]

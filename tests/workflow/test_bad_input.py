@@ -67,7 +67,6 @@ def test_damaged_files(own_llama, name, change, message):
         ({"rope_scaling": {"rope_type": "spiral"}}, "RoPE type 'spiral'"),
         ({"rope_scaling": {"rope_type": "linear", "factor": 2, "mrope_section": [1]}}, "mrope_section"),
         ({"sliding_window": 8}, "sets sliding_window"),
-        ({"rope_interleaved": True}, "sets rope_interleaved"),
         ({"model_type": "unheard_of"}, "own code is never run"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantized with bitsandbytes"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "GPTQ at 3 bits"),
@@ -81,9 +80,9 @@ def test_configs(own_llama, changes, message):
 
 
 def test_a_key_can_be_declared_harmless(own_llama):
-    own_llama.edit_config(trained_on="poems")
-    refused("trained_on.*ignore_config_keys", document(CONVERT), own_llama.path)
-    assert (build(own_llama.path, CONVERT | {"ignore_config_keys": ["trained_on"]}) / "model.onnx").exists()
+    own_llama.edit_config(sliding_window=8)
+    refused("sliding_window.*ignore_config_keys", document(CONVERT), own_llama.path)
+    assert (build(own_llama.path, CONVERT | {"ignore_config_keys": ["sliding_window"]}) / "model.onnx").exists()
 
 
 @pytest.mark.parametrize(
