@@ -23,8 +23,6 @@ class _Source(Protocol):
 class Companion:
     size: int
     write: Callable[[Path], object]
-    memory: int = 0
-    """What making it adds to the process."""
     content: bytes | None = None
     """Where it is at hand."""
 

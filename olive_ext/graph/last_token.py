@@ -32,6 +32,8 @@ def pick_early(model: ir.Model, *, splittable: bool) -> None:
         return
     if IN_PLACE not in model.metadata_props:  # there the places are worked out from the final norm's result
         return
+    if len(pick.inputs[0].uses()) > 1:  # every position's state is an output too
+        return
     e = Emitter(graph).before(norm)
     e.scope = PICK_SCOPE
     if splittable:  # by way of the attention's output, so that a split keeps the stream's pick in the last layer

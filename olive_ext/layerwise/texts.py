@@ -43,7 +43,7 @@ def read_text(path: Path, tokens: int) -> str:
     """Enough of a text file, or of a .jsonl file's records, for that many tokens."""
     if not path.is_file():
         raise OliveExtError(f"There is no text file '{path}'.")
-    wanted = tokens * _LETTERS_PER_TOKEN
+    wanted = most = max(tokens, WINDOW) * _LETTERS_PER_TOKEN
     with path.open("rb") as raw:
         file = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)))
         try:
@@ -55,7 +55,7 @@ def read_text(path: Path, tokens: int) -> str:
                 if line.strip():
                     records.append(_record_text(line, f"Line {number} of {path}"))
                     wanted -= len(records[-1])
-            return "".join(records)[: tokens * _LETTERS_PER_TOKEN]
+            return "".join(records)[:most]
         except UnicodeDecodeError:
             raise OliveExtError(f"{path} is not Unicode text. Save it as UTF-8.") from None
 

@@ -77,7 +77,7 @@ def _deliver_best(engine: StreamingEngine, accelerator: Any, settings: Any) -> t
         node[EXTRA]["cached"] = footprint.place_of(source)
         source, size, reused = deliver(engine.builder, source, workflow.output)
     best._update_with_model_config(source.to_json())
-    node["model_config_data"] = source.to_json()
+    node["model_config_data"] = source.to_record()
     node[EXTRA] |= {**footprint.place_of(source), "size_bytes": size}
     if settings.packaging_config:
         generate_output_artifacts(settings.packaging_config, output, workflow.output)

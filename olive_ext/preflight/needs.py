@@ -59,8 +59,7 @@ class BuildNeed:
 
 def build_need(plan: Plan, limit: int, extra: int = 0) -> BuildNeed:
     """The fastest way to write `plan` within `limit` bytes, or else the leanest. `extra` is yet to be loaded."""
-    converting = max((companion.memory for companion in plan.lazy_model.companions.values()), default=0)
-    fixed = resident_bytes() + extra + _kernel_bytes() + converting + plan.context.memory
+    fixed = resident_bytes() + extra + _kernel_bytes() + plan.context.memory
     for effort in _efforts(plan):
         buffers = writer.working_bytes(plan.layout.recipes, effort)
         if buffers <= _BUFFERS and fixed + buffers <= limit:

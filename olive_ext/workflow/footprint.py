@@ -23,7 +23,7 @@ def input_node(model_id: str, workflow: Workflow, revision: str | None) -> Node:
     return {
         "parent_model_id": None,
         "model_id": model_id,
-        "model_config_data": workflow.source.to_json(),
+        "model_config_data": workflow.source.to_record(),
         EXTRA: {"format": FORMAT, **facts, **circumstances},
     }
 
@@ -44,7 +44,7 @@ def pass_node(
     return {
         "parent_model_id": ids[0],
         "model_id": ids[1],
-        "model_config_data": model.to_json() if model else None,
+        "model_config_data": model.to_record() if model else None,
         "from_pass": kind.lower(),
         "pass_run_config": dict(options),
         "start_time": usage.start,

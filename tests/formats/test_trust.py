@@ -16,7 +16,7 @@ from olive_ext.runtime.folder import read_folder
 from olive_ext.selection.handover import hand_over
 from olive_ext.selection.reading import read_footprints
 from support import checkpoints
-from support.workflows import CONVERT, HALF, OPTIMIZE, QUANTIZE, build, command, contents, run
+from support.workflows import CONVERT, HALF, OPTIMIZE, QUANTIZE, build, command, contents, document, run
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -153,3 +153,10 @@ def test_a_pick_is_copied_without_writing_to_its_share(llama, monkeypatch):
     monkeypatch.setattr(filelock, "FileLock", lambda path, **options: locks.append(Path(path)) or real(path, **options))
     hand_over(*read_footprints([Path("footprints")]), source, Path("picked"))
     assert contents("picked") == contents(source) and locks and not [p for p in locks if "share" in p.parts]
+
+
+@pytest.mark.parametrize("settings", [{}, {"evaluator": {"type": "StreamingQualityEvaluator", "tokens": 64}}])
+def test_a_token_for_the_hub_is_written_nowhere(llama, settings):
+    model = {"type": "HfModel", "model_path": str(llama.path), "load_kwargs": {"token": "hf_private"}}
+    run(document(CONVERT, input_model=model, **settings))
+    assert not [path for path in Path().rglob("*") if path.is_file() and b"hf_private" in path.read_bytes()]
