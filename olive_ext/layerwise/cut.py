@@ -101,7 +101,7 @@ class SegmentedGraph:
             else:
                 remedy = (
                     "Export a decoder with its cache. An encoder such as BERT predicts no next token: "
-                    "quantize it with onnx_int8, and measure it on its own task with one of Olive's evaluators."
+                    "build it with encoder_int8 or onnx_int8, and measure it with one of Olive's evaluators."
                 )
             raise Unscorable(f"This needs one unmerged decoder, with input_ids, a cache and logits. {remedy}")
         infer_types(model)

@@ -75,7 +75,7 @@ def _mixed_precision(stock: StockPass) -> tuple[dict[str, Any], int]:
 
 
 def _calibration(stock: StockPass, data_configs: Mapping[str, Any]) -> dict[str, Any]:
-    stock.fate = "becomes calibration: GPTQ, with AWQ's column scales and clipping added"
+    stock.fate = "becomes calibration: GPTQ, with AWQ's column scales and clipping added at 4 bits"
     stock.take("damp_percent", "replaced: the damping follows the amount of text")
     stock.take("desc_act", "replaced: columns always go in order of activity, and need no g_idx")
     options: dict[str, Any] = {"calibration": ["awq", "clip", "gptq"]}
@@ -146,7 +146,7 @@ def before_export(passes: Sequence[StockPass], data_configs: Mapping[str, Any]) 
             stock.fate, last = _ROUNDING, stock
             calibration = _calibration(stock, data_configs) if stock.kind == "gptq" else {}
             _torch_quantizer(stock, options, mixed, high)
-            options |= calibration
+            options |= calibration | ({"calibration": ["gptq"]} if calibration and options["bits"] == 8 else {})
         stock.require_done()
     if high and not last:
         raise passes[-1].refusal("mixed precision has no effect unless gptq or rtn follows it.")

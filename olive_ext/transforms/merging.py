@@ -33,8 +33,7 @@ class StreamingOptimumMerging(Transform):
             raise OliveExtError(
                 "StreamingOptimumMerging needs one decoder without past inputs and one with them. This model has no "
                 "cache at all, so a workflow for generating text does not fit it. For an encoder such as BERT, run "
-                "onnx_int8 on its ONNX file; or, from its checkpoint, a workflow of StreamingOnnxConversion, "
-                "StreamingOrtTransformersOptimization and StreamingQuantization."
+                "encoder_int8 on its checkpoint, or onnx_int8 on its ONNX file."
             )
         if len(later) != 1 or len(first) != 1:
             raise OliveExtError(

@@ -115,6 +115,8 @@ class StreamingOrtTransformersOptimization(Transform):
             before, half = _fused_nodes(graph), halves[name]
             if built := recorded_decoder(graph):
                 self._check_built(graph, built["decoder"])
+                if self.opt_level:
+                    context.notes.append("A built decoder gets the rewrites of 'opt_level' when ONNX Runtime loads it.")
                 if half:
                     to_float32(graph)
                 self._fuse_built(graph, context, half or self.float16, alone=len(lazy_model.graphs) == 1)
@@ -148,11 +150,6 @@ class StreamingOrtTransformersOptimization(Transform):
         for option, key in _SIZES.items():
             if (given := getattr(self, option)) not in (0, decoder[key]):
                 raise OliveExtError(f"'{option}' is {given}, but this model's is {decoder[key]}. Remove it.")
-        if self.opt_level:
-            raise OliveExtError(
-                "'opt_level' has no effect on a built decoder, which gets ONNX Runtime's own rewrites as it is loaded. "
-                "Remove it, or set it to 0."
-            )
         if self.use_gqa is False and IN_PLACE in model.metadata_props:
             raise OliveExtError("'use_gqa' cannot be false: an earlier pass has put this model's cache in place.")
 

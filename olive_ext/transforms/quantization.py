@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import ClassVar, Literal, Self
 
@@ -136,13 +136,14 @@ class StreamingQuantization(Transform):
         included = not self.nodes_to_include or matches(site.node, self.nodes_to_include)
         return included and not matches(site.node, self.nodes_to_exclude or [])
 
-    def _check_bits(self, graphs: Collection[ir.Model], chosen: QuantizedWeights) -> None:
+    def _unused_bits(self, graphs: Collection[ir.Model], chosen: QuantizedWeights) -> Iterator[str]:
+        """One workflow serves models with and without a head or a tied embedding, so these are only notes."""
         if self.head_bits != 8 and not any(map(find_heads, graphs)):
-            raise OliveExtError("'head_bits' has no effect: no MatMul gives this model's logits. Remove it.")
+            yield "'head_bits' does not apply: no MatMul gives this model's logits."
         tables = {quantized.spec.bits for site, quantized in chosen.items() if site.is_embedding}
         if self.embedding_bits and self.embedding_bits not in tables:
             why = "the embedding has the bits of a tied head, or of 'eight_bit_nodes'" if tables else ""
-            raise OliveExtError(f"'embedding_bits' has no effect: {why or 'no embedding is quantized'}. Remove it.")
+            yield f"'embedding_bits' does not apply: {why or 'no embedding is quantized'}."
 
     def _favoured_nodes(self, lazy_model: LazyModel) -> list[str]:
         """The first and the last eighth of the layers, and every third between."""
@@ -190,7 +191,7 @@ class StreamingQuantization(Transform):
                 "StreamingQuantization found no MatMul, Gemm or embedding with float weights to quantize. "
                 + (left if unsuited else "The model may be quantized already, or the lists of nodes leave none.")
             )
-        self._check_bits(graphs, everything)
+        context.notes += self._unused_bits(graphs, everything)
         quantized_weights: set[QuantizedWeight] = set()
         for graph, chosen in zip(graphs, usual, strict=True):
             if self.calibration or self.target_size or self.eight_bit_share:

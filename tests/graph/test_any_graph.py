@@ -251,13 +251,14 @@ def test_bert_at_opset_20_for_directml(classifier):
 
 def test_an_encoder_is_told_the_workflow_that_fits(classifier):
     source, feed, expected = classifier
-    with pytest.raises(OliveExtError, match="encoder such as BERT, run onnx_int8"):
+    with pytest.raises(OliveExtError, match="encoder such as BERT, run encoder_int8"):
         run("llama_v2_cpu", source)
     export = build(source, CONVERT, output="export")
     with pytest.raises(OliveExtError, match=r"encoder such as BERT.*onnx_int8") as refusal:
         build(export, QUANTIZE | {"calibration": ["gptq"]})
     assert "decoder_pair" not in str(refusal.value)
     assert error(session(run("onnx_int8", export)).run(None, feed)[0], expected) < 5e-2
+    assert error(session(run("encoder_int8", source)).run(None, feed)[0], expected) < 5e-2
 
 
 def test_the_shipped_patterns_need_not_match():
@@ -272,8 +273,6 @@ def test_the_shipped_patterns_need_not_match():
 @pytest.mark.parametrize(
     ("step", "message"),
     [
-        (QUANTIZE | {"head_bits": 4}, "'head_bits' has no effect"),
-        (QUANTIZE | {"embedding_bits": 8, "nodes_to_exclude": ["embed"]}, "no embedding is quantized"),
         (QUANTIZE | {"block_size_by_node": {"first": 64}}, "width that no longer block divides"),
         (OPTIMIZE | {"num_heads": 6, "hidden_size": 512}, "divides 512, not 6"),
         (OPTIMIZE | {"hidden_size": 512}, "needs a 'num_heads'"),

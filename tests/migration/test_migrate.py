@@ -58,6 +58,14 @@ def test_the_command_accounts_for_everything_and_overwrites_nothing(llama):
     assert {block for _, block in found.values()} == {64} and Path("out/w.data").exists()
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_tied_model_and_a_quantized_head(bits):
+    made = checkpoints.make("source", "llama", tie_word_embeddings=True)
+    new = migrate(stock(made.path, GPTQ | {"bits": bits, "lm_head": True, "sym": True}, BUILDER)).document
+    new["passes"]["pass1"]["quantization"]["calibration_tokens"] = 256
+    assert set(quantized(run(new)).values()) == {(bits, 64)}
+
+
 def test_the_old_four_passes(llama):
     passes = [
         {"type": "OptimumConversion", "components": ["decoder_model", "decoder_with_past_model"]},

@@ -9,6 +9,7 @@ from olive.hardware import AcceleratorSpec
 from olive.model import HfModelHandler, ONNXModelHandler
 from olive.passes.olive_pass import create_pass_from_dict
 from olive.passes.onnx.conversion import OnnxConversion
+from olive.passes.onnx.model_builder import ModelBuilder
 from olive.passes.onnx.optimum_merging import OptimumMerging
 from olive.passes.onnx.rtn_quantization import OnnxBlockWiseRtnQuantization
 from olive.passes.onnx.split import SplitModel
@@ -44,9 +45,10 @@ def test_passes_called_by_themselves_return_whole_models(llama):
 
 def test_a_twin_takes_or_refuses_every_stock_option():
     stock = (OnnxConversion, OrtTransformersOptimization, OptimumMerging, OnnxBlockWiseRtnQuantization, SplitModel)
-    for ours, theirs in zip(TRANSFORMS.values(), stock, strict=True):
+    for ours, theirs in zip(TRANSFORMS.values(), (*stock, ModelBuilder), strict=True):
         assert ours.twin_of == theirs.__name__
-        assert set(theirs.default_config(CPU)) <= {*ours.model_fields, *ours.cannot_honour}
+        unset = ours.spelled_out(dict.fromkeys(theirs.default_config(CPU)))
+        assert set(unset) <= {*ours.model_fields, *ours.cannot_honour}
 
 
 def test_olives_python_api_gives_the_bytes_of_the_command(llama):

@@ -108,12 +108,11 @@ def test_a_model_too_large_for_the_gpu_still_builds(llama, monkeypatch, capsys):
     assert "but Small has 1.0 MiB" in capsys.readouterr().out
 
 
-def test_stock_passes_on_7b_with_16_gb_name_their_twins(llama_7b, monkeypatch):
+def test_stock_passes_on_7b_with_16_gb_name_migrate(llama_7b, monkeypatch):
     monkeypatch.setattr(needs, "memory_supplies", lambda: [machine.Supply(16 * 10**9, "available RAM")])
     stock = document({"type": "OnnxConversion"}, {"type": "OrtTransformersOptimization"})
     problems = "\n".join(checked(stock, llama_7b).problems)
-    assert "Change its type to StreamingOnnxConversion" in problems
-    assert "Change its type to StreamingOrtTransformersOptimization" in problems
+    assert problems.count("olive-ext migrate") == 2
 
 
 def test_too_little_disk_is_refused_at_once(llama, monkeypatch):

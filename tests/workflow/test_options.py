@@ -35,7 +35,6 @@ from support.workflows import CONVERT, HALF, OPTIMIZE, QUANTIZE, build, contents
         (OPTIMIZE | {"only_onnxruntime": True, "use_gqa": True}, "'use_gqa', which has no effect"),
         (OPTIMIZE | {"optimization_options": {"enable_gelu": "false"}}, "must be true or false"),
         (OPTIMIZE | {"optimization_options": {"attention_op_type": "PagedAttention"}}, "'attention_op_type' has no"),
-        (OPTIMIZE | {"opt_level": 2}, "'opt_level' has no effect"),
         (OPTIMIZE | {"num_heads": 8}, "'num_heads' is 8, but this model's is 4"),
         (OPTIMIZE | {"model_type": "gpt"}, "Did you mean 'gpt2'"),
         (OPTIMIZE | {"external_data_name": "w", "all_tensors_to_one_file": False}, "with 'all_tensors_to_one_file'"),
@@ -53,7 +52,7 @@ def settings_of(folder, name, attribute):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_eight_bit_nodes_reach_the_embedding_and_the_head(tied):
+def test_eight_bit_nodes_reach_the_embedding_and_the_head(tied, capsys):
     source = checkpoints.make("source", "llama", tie_word_embeddings=tied).path
 
     def weights(output, **options):
@@ -64,8 +63,8 @@ def test_eight_bit_nodes_reach_the_embedding_and_the_head(tied):
     assert weights("named", eight_bit_nodes=["*embed_tokens*"]) == by_bits != weights("plain")
     assert weights("head", eight_bit_nodes=["/lm_head/*"]) == weights("head_bits", head_bits=8)
     if tied:
-        with pytest.raises(OliveExtError, match=r"'embedding_bits' has no effect.*tied head"):
-            weights("other", embedding_bits=8)
+        assert weights("other", embedding_bits=8) == weights("plain")
+        assert "'embedding_bits' does not apply" in capsys.readouterr().out
 
 
 def test_a_pattern_bounds_the_blocks_of_an_eight_bit_tensor(llama):
