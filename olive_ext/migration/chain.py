@@ -84,7 +84,7 @@ class Chain:
         }:
             raise stock.refusal("only Optimum can export those components, or with those 'extra_args'.")
         options: Entry = {"decoder_pair": True} if set(parts) >= _PAIR or extra.get("legacy") else {}
-        options |= {"torch_dtype": "float16"} if stock.take("fp16", "torch_dtype") else {}
+        options |= {"torch_dtype": "float16"} if stock.take("fp16", "torch_dtype", False) else {}
         self._conversion(stock, options)
 
     def _conversion(self, stock: StockPass, options: Entry) -> None:

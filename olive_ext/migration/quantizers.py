@@ -29,7 +29,7 @@ def _bits(stock: StockPass, value: Any) -> int:
 
 
 def _block(stock: StockPass, value: Any) -> int:
-    if value not in BLOCK_SIZES:
+    if str(value) not in map(str, BLOCK_SIZES):
         raise stock.refusal(f"it asks for groups of {value}, and the streaming passes write 16, 32, 64 or 128.")
     return int(value)
 
@@ -54,11 +54,11 @@ def _mixed_precision(stock: StockPass) -> tuple[dict[str, Any], int]:
     mixes = high > options["bits"]
     if algorithm in _SCORED:
         stock.take("algorithm", "by another method: each matrix's effect on the KL divergence is measured, forwards")
-        ratio = stock.take("ratio", "eight_bit_share, which is the rest")
-        if not isinstance(ratio, float) or not 0 < ratio < 1:
+        ratio = stock.typed("ratio", stock.take("ratio", "eight_bit_share, which is the rest"), float)
+        if not 0 < ratio < 1:
             raise stock.refusal("its 'ratio' must lie between 0 and 1.")
-        options["block_size"] = _block(stock, stock.take("group_size", "block_size", 128))
-        options["is_symmetric"] = stock.take("sym", "is_symmetric", False)
+        options["block_size"] = _block(stock, stock.take("group_size", KEPT, 128))
+        options["is_symmetric"] = stock.take("sym", KEPT, False)
         options |= {"eight_bit_share": round(1 - ratio, 6)} if mixes else {}
     elif algorithm in ("k_quant_last", "k_quant_down", "k_quant_mixed"):
         stock.take("algorithm", "the same matrices get 8 bits")
@@ -98,11 +98,11 @@ def _torch_quantizer(stock: StockPass, options: dict[str, Any], mixed: Mapping[s
         ("group_size", "block_size", 128),
         ("sym", "is_symmetric", False),
     ):
-        value = stock.left.get(option, default)
+        value = stock.peek(option, default)
         if mixed.get(ours, value) != value:
             fate = f"overruled by the mixed precision's {mixed[ours]}, as in Olive"
         elif first or option == "bits":
-            fate = ours if first else "for the head and the embedding"
+            fate = KEPT if first else "for the head and the embedding"
         else:
             fate = KEPT if options[ours] == value else f"replaced by {options[ours]}, which the layers have"
         own[ours] = mixed.get(ours, stock.take(option, fate, default))
@@ -115,7 +115,7 @@ def _torch_quantizer(stock: StockPass, options: dict[str, Any], mixed: Mapping[s
         raise stock.refusal("its 'overrides' must give an object for each module.")
     ends = [("lm_head", _HEAD, "head_bits", high or bits), ("embeds", _EMBEDDING, "embedding_bits", bits)]
     for option, module, ours, usual in ends[: 1 if stock.kind == "gptq" else 2]:
-        wanted, settings = stock.left.get(option) and ours not in options, dict(overrides.get(module, {}))
+        wanted, settings = stock.peek(option, False) and ours not in options, dict(overrides.get(module, {}))
         stock.take(option, f"{ours}; rounded without calibration" if wanted else "left to the other passes")
         if wanted:
             options[ours] = _bits(stock, settings.pop("bits", usual))

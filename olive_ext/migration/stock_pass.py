@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
+from olive_ext.common.documents import describe_invalid
 from olive_ext.errors import OliveExtError
 from olive_ext.transforms.base import Transform
 from olive_ext.workflow.config import flattened
@@ -38,7 +41,18 @@ class StockPass:
                 self.fates.append((f"{option} (unset, so {_shown(default)})", fate))
             return default
         self.fates.append((f"{option}: {_shown(value)}", fate))
-        return value
+        return value if default is None else self.typed(option, value, type(default))
+
+    def typed(self, option: str, value: Any, kind: type) -> Any:
+        """As Olive reads it, which takes a number or a switch in quotes too."""
+        try:
+            return TypeAdapter(kind).validate_python(value)
+        except ValidationError as error:
+            raise self.refusal(f"its '{option}' is {value!r}. {describe_invalid(error)}.") from None
+
+    def peek(self, option: str, default: Any) -> Any:
+        value = self.left.get(option)
+        return default if value in (None, "DEFAULT_VALUE") else self.typed(option, value, type(default))
 
     def carry(self, *options: str) -> dict[str, Any]:
         """Those of the options that are set, or all that are left."""

@@ -83,6 +83,7 @@ def migrate(document: Mapping[str, Any], model: str | None = None) -> Migration:
         new["input_model"] = given = given | {"model_path": model}
     _migrate_passes(migration, Source.of(given))
     if not uses_streaming(new):
+        Source.of(given).check()  # since a pass that exports stays as it is for an input that we cannot open
         raise OliveExtError("No pass of this workflow has a streaming counterpart, so there is nothing to migrate.")
     migration.document = new = with_data_configs_named(new)
     workflow = load_workflow(new, "migrated", Overrides())

@@ -120,6 +120,14 @@ def test_what_cannot_be_carried_over_is_refused(llama, passes, message):
         migrate(stock(llama.path, *passes))
 
 
+def test_numbers_and_switches_in_quotes_and_a_misspelled_input(llama):
+    typed = GPTQ | {"bits": 4, "sym": False, "lm_head": False}
+    quoted = {name: str(value).lower() for name, value in typed.items()}
+    assert migrate(stock(llama.path, quoted, BUILDER)).document == migrate(stock(llama.path, typed, BUILDER)).document
+    with pytest.raises(OliveExtError, match="Did you mean 'HfModel'"):
+        migrate(document(BUILDER, input_model={"type": "HfModle", "model_path": "any"}))
+
+
 def test_a_family_without_a_builder_is_refused():
     with pytest.raises(OliveExtError, match="no builder for source, a 'gpt_neox' model"):
         migrate(stock(checkpoints.make("source", "gpt_neox").path, BUILDER))
