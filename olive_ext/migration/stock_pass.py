@@ -43,7 +43,7 @@ class StockPass:
         self.fates.append((f"{option}: {_shown(value)}", fate))
         return value if default is None else self.typed(option, value, type(default))
 
-    def typed(self, option: str, value: Any, kind: type) -> Any:
+    def typed(self, option: str, value: Any, kind: Any) -> Any:
         """As Olive reads it, which takes a number or a switch in quotes too."""
         try:
             return TypeAdapter(kind).validate_python(value)
