@@ -95,13 +95,16 @@ def _profile(model: onnx.ModelProto, states: Sequence[StateSpec], sizes: _Sizes)
     layers = sum(one["N"] * one["K"] for one in matrices) - head
     attentions = sum(node.op_type == "GroupQueryAttention" for node in nodes)
     activations = item * (3 * sizes.inner + 4 * sizes.hidden) + 4 * 4 * sizes.hidden
+    all_logits = _nbytes(logits.elem_type, [sizes.vocab or 0]) if logits and every_position else 0
     return MemoryProfile(
         weights=_weight_bytes(graphs),
         cache=sum(
             (2 if state.dtype == "float16" else 4) * math.prod(n for n in state.shape if isinstance(n, int))
             for state in states
         ),
-        activations=activations + (_nbytes(logits.elem_type, [sizes.vocab or 0]) if logits and every_position else 0),
+        activations=activations + all_logits,
+        logits=all_logits,
+        unfused=not any(node.op_type.endswith("Attention") for node in nodes),
         scores=item * sizes.heads,
         item=item,
         cache_tensors=len(states),

@@ -15,7 +15,7 @@ USUAL_CONTEXT = 4096
 _RUNTIME = 150 * MIB
 # Measured on DirectML: benchmarks/directml.py holds the estimate against its allocations.
 _COMPILED_SLACK, _SMALLEST_BUFFER = 8 * MIB, 64 * KIB
-_SCORE_COPIES, _CACHE_COPIES = 3.6, 4
+_SCORE_COPIES, _UNFUSED_SCORE_COPIES, _CACHE_COPIES, _LOGIT_COPIES = 3.6, 2.2, 4, 4.2
 
 
 class MemoryEstimate(NamedTuple):
@@ -48,6 +48,10 @@ class MemoryProfile:
     in_place: bool = True
     fused_head_size: int = 0
     """0 unless every attention is a GroupQueryAttention."""
+    unfused: bool = False
+    """Whether every attention is made of standard operators."""
+    logits: int = 0
+    """For each token of a step, if the model gives them for every position."""
 
     @classmethod
     def together(cls, stages: Sequence["MemoryProfile"]) -> "MemoryProfile":
@@ -57,9 +61,9 @@ class MemoryProfile:
         return replace(max(stages, key=lambda stage: stage.activations), **sums)
 
     def _temporary(self, step: int, context: int) -> int:
-        """DirectML's buffer for a step. It holds a layer's scores several times over, in float32."""
-        scores = _SCORE_COPIES * 4 * self.scores / self.item
-        return self.expanded + int(step * (self.activations + scores * context))
+        """DirectML's buffer for a step. It holds a layer's scores several times, in float32 if attention is fused."""
+        scores = self.scores * (_UNFUSED_SCORE_COPIES if self.unfused else _SCORE_COPIES * 4 / self.item)
+        return self.expanded + int(step * (self.activations + self.logits + scores * context))
 
     def longest_step(self, provider: Provider, context: int) -> int:
         """The most tokens that the runtime gives the model at once."""
@@ -77,6 +81,7 @@ class MemoryProfile:
             each = max(cache // self.cache_tensors, _SMALLEST_BUFFER) if self.cache_tensors else 0
             copies = 0 if self.fused_head_size in provider.fused_head_sizes else 2 * _CACHE_COPIES * each
             cache = self.cache_tensors << (each - 1).bit_length() if each and self.in_place else cache
+            copies += int(_LOGIT_COPIES * tokens * self.logits)  # GenAI keeps them, and again in float32
             working = _COMPILED_SLACK + self._temporary(tokens, context) + copies
         else:
             scores = 0 if provider.flash_attention and self.fused_head_size else self.scores
