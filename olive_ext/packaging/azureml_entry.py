@@ -9,12 +9,11 @@ from typing import Any
 
 from azureml_inference_server_http.api.aml_response import AMLResponse
 
-from olive_ext.formats.manifest import Manifest
-
 sys.path.insert(0, str(Path(__file__).parent))  # which the server does not do
 
 from olive_ext.common.documents import parse_json
 from olive_ext.errors import OliveExtError
+from olive_ext.formats.manifest import Manifest
 from olive_ext.runtime.model import Model
 from olive_ext.serve.ensemble import Ensemble
 from olive_ext.serve.service import load_for_serving
