@@ -94,11 +94,13 @@ def onnx_logits(path, ids, buffer=0):
 
 
 def torch_logits(model, ids):
-    cache, found = None, []
+    cache, found, end = None, [], 0
     with torch.no_grad():
         model(torch.ones(1, 1, dtype=torch.int64))  # dynamic RoPE remembers the longest sequence until a short one
         for piece in pieces(ids):
-            result = model(torch.from_numpy(piece), past_key_values=cache, use_cache=True)
+            end += piece.shape[1]
+            given = ids[:, :end] if cache is None else piece  # transformers 4 makes no cache for Granite 4
+            result = model(torch.from_numpy(given), past_key_values=cache, use_cache=True)
             cache = result.past_key_values
             found.append(result.logits[:, -1].numpy())
     return np.stack(found, 1)
