@@ -22,7 +22,10 @@ That is 0.016 to 4,096 before scaling. Streams start below it, Mistral's at 0.00
 """
 
 
-def _shrink_input(e: Emitter, projection: ir.Node, scale: float) -> None:
+def _shrink(e: Emitter, last: ir.Node, scale: float) -> None:
+    """Scales the input of the projection that `last` ends: it is the MatMul, or the sum of its planes."""
+    plane = last.inputs[0].producer() if last.op_type == "Add" and last.inputs[0] is not None else None
+    projection = plane or last
     consumer, place = projection, 0
     feeder = projection.inputs[0].producer() if projection.inputs[0] is not None else None
     # The quantizer may have put padding, reordering or scaling in between.
@@ -38,12 +41,6 @@ def _shrink_input(e: Emitter, projection: ir.Node, scale: float) -> None:
     for node, index in list(operand.uses()) if operand is not None and consumer is projection else [(consumer, place)]:
         if node is not shrunk.producer():
             node.replace_input_with(index, shrunk)
-
-
-def _shrink(e: Emitter, last: ir.Node, scale: float) -> None:
-    """`last` ends a projection: it is the MatMul, or the sum of its planes."""
-    plane = last.inputs[0].producer() if last.op_type == "Add" and last.inputs[0] is not None else None
-    _shrink_input(e, plane or last, scale)
 
 
 def widen_stream(model: ir.Model) -> None:
@@ -82,11 +79,11 @@ def _path_to_norm(projection: ir.Node) -> list[ir.Node] | None:
     return None
 
 
-def scale_stream(graph: ir.Graph) -> bool:
+def scale_stream(graph: ir.Graph) -> None:
     """Keep the stream in float16 at a fraction of its size, which its norms cannot tell.
 
-    That takes no cast, and the quantizer folds the factors into its scales. It needs every norm of the stream fused,
-    and none between a projection and the stream, as Gemma has; otherwise nothing is changed, and the result is False.
+    Later layers then need no cast, and the quantizer folds the factors into its scales. It needs every
+    norm of the stream fused, and none between a projection and the stream, as Gemma has; otherwise nothing is changed.
     """
     found = {node: _path_to_norm(node) for node in graph if HEADROOM in node.metadata_props}
     paths = {projection: path for projection, path in found.items() if path}
@@ -94,9 +91,9 @@ def scale_stream(graph: ir.Graph) -> bool:
     chained = all(after.inputs[0] is before.outputs[-1] for before, after in pairwise(sums))
     start = sums[0].inputs[0] if sums else None
     if start is None or len(paths) < len(found) or not chained:
-        return False
+        return
     if not all(node is sums[0] or _is_lone_norm(node) for node in start.consumers()):
-        return False
+        return
     e = Emitter(graph)
 
     def adapt_norm(norm: ir.Node) -> None:
@@ -119,4 +116,3 @@ def scale_stream(graph: ir.Graph) -> bool:
             if node.op_type == "Add" and (bias := node.inputs[1]) is not None and bias.const_value is not None:
                 recipe = recipe_of(bias) or InMemory(bias.const_value.numpy(), bias.name)
                 node.replace_input_with(1, e.weight(f"{bias.name}_scaled", Affine(recipe, _SCALE)))
-    return True

@@ -11,11 +11,6 @@ from olive_ext.transforms.registry import TRANSFORMS, TWINS
 BUILDER, CONVERSION, QUANTIZATION = "StreamingModelBuilder", "StreamingOnnxConversion", "StreamingQuantization"
 _EXPORTS = ("modelbuilder", "onnxconversion", "optimumconversion")
 _PAIR = {"decoder_model", "decoder_with_past_model"}
-_BUILDER_NAMES = {
-    "block_size": "int4_block_size",
-    "is_symmetric": "int4_is_symmetric",
-    "accuracy_level": "int4_accuracy_level",
-}
 _SHARING = ("tiewordembeddings", "shareembeddinglmhead")
 Entry = dict[str, Any]
 
@@ -66,7 +61,7 @@ class Chain:
             self._quantization = quantization
         elif quantization:
             options["precision"] = f"int{quantization.pop('bits')}"
-            options |= {ours: quantization.pop(name) for name, ours in _BUILDER_NAMES.items() if name in quantization}
+            options |= {f"int4_{name}": quantization.pop(name) for name in ("block_size", "is_symmetric")}
             options["quantization"] = quantization
         elif options.get("precision") in BITS:
             stock.fate = f"becomes {BUILDER}, which rounds by another method, and quantizes the embedding too"

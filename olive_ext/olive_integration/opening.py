@@ -13,10 +13,11 @@ from olive_ext.workflow.data import OPTION, calibrating_options, data_configs_of
 
 def load_with_data(document: Mapping[str, Any], name: str, overrides: Overrides) -> Workflow:
     """Each data config is loaded once, and then kept in the cache as a text."""
-    workflow, document = load_workflow(document, name, overrides), copy.deepcopy(document)
-    wanted = list(calibrating_options(document["passes"]))
-    configs = data_configs_of(document) if wanted else {}
-    wanted = [options for options in wanted if options[OPTION] in configs]
+    workflow = load_workflow(document, name, overrides)
+    if not any(calibrating_options(document["passes"])):
+        return workflow
+    document, configs = copy.deepcopy(document), data_configs_of(document)
+    wanted = [options for options in calibrating_options(document["passes"]) if options[OPTION] in configs]
     for options in wanted:
         config = configs[options[OPTION]]
         key = digest_of(config, list(stamps_named_in(config)), workflow.source.location)

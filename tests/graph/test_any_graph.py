@@ -261,6 +261,18 @@ def test_an_encoder_is_told_the_workflow_that_fits(classifier):
     assert error(session(run("encoder_int8", source)).run(None, feed)[0], expected) < 5e-2
 
 
+@pytest.mark.parametrize(
+    ("options", "note"),
+    [
+        ({"head_bits": 4}, "'head_bits' does not apply"),
+        ({"embedding_bits": 8, "nodes_to_exclude": ["embed"]}, "no embedding is quantized"),
+    ],
+)
+def test_bits_for_what_the_graph_lacks_are_noted(capsys, options, note):
+    build(save(sample_model()), QUANTIZE | options)
+    assert note in capsys.readouterr().out
+
+
 def test_the_shipped_patterns_need_not_match():
     passes = [entry for name in shipped_workflows().values() for entry in read_workflow(name)["passes"].values()]
     choices = [choice for entry in passes for choice in (entry if isinstance(entry, list) else [entry])]

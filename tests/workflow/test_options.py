@@ -95,3 +95,8 @@ def test_storage_options_reach_the_pass_that_writes(llama):
     named = CONVERT | {"config": {"external_data_name": "first.bin"}}
     assert (build(llama.path, named, OPTIMIZE, split="1GiB,1GiB") / "first.bin").exists()
     assert (build(llama.path, named, OPTIMIZE | {"external_data_name": "last.bin"}) / "last.bin").exists()
+
+
+def test_opt_level_on_a_built_decoder_is_noted(llama, capsys):
+    build(llama.path, CONVERT, OPTIMIZE | {"opt_level": 2})
+    assert "'opt_level' when ONNX Runtime loads it" in capsys.readouterr().out
