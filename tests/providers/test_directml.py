@@ -82,6 +82,7 @@ def test_float16_weights(case):
         [CONVERT, HALF | {"force_fp32_ops": ["MatMul"]}, QUANTIZE | {"block_size": 128, "embedding_bits": 8}],
         [CONVERT, HALF | {"use_gqa": False}, QUANTIZE],
         [CONVERT | {"decoder_pair": True}, HALF, MERGE, QUANTIZE],
+        [{"type": "StreamingModelBuilder", "precision": "int4", "include_hidden_states": True, "filename": "a.onnx"}],
     ],
 )
 def test_options_that_change_the_graph(llama, passes):
