@@ -43,6 +43,7 @@ class KvCache(list[Slot]):
             grows,
         )
         self.length = 0
+        self.chunk = PREFILL_CHUNK
         self._clock = count(1)
 
     def generations(self) -> list[Generation]:
