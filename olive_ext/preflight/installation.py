@@ -16,7 +16,7 @@ from olive_ext.preflight.stock_faults import why_it_cannot_run
 from olive_ext.providers.table import PROVIDERS, parse_provider
 
 # For each extra, its ONNX Runtime and its GenAI. The builds of either share one folder, and overwrite each other.
-_BUILDS = {one.extra: tuple(Requirement(name).name for name in one.packages) for one in reversed(PROVIDERS.values())}
+_BUILDS = {one.extra: tuple(Requirement(name).name for name in one.packages[:2]) for one in reversed(PROVIDERS.values())}
 _OTHER_RUNTIMES = tuple(f"onnxruntime-{name}" for name in ("windowsml", "openvino", "rocm", "migraphx", "training"))
 _RUNTIMES = (*(runtime for runtime, _ in _BUILDS.values()), *_OTHER_RUNTIMES)
 _GENAIS = tuple(genai for _, genai in _BUILDS.values())

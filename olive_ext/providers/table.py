@@ -16,8 +16,8 @@ class Provider:
     """What users type, and GenAI's name for a GPU provider."""
     title: str
     extra: str
-    packages: tuple[str, str]
-    """Its ONNX Runtime and its GenAI, as pip requirements."""
+    packages: tuple[str, ...]
+    """Its ONNX Runtime, its GenAI and any plug-in, as pip requirements."""
     is_gpu: bool = True
     system: str | None = None
     """The one `sys.platform` that has it."""
@@ -95,7 +95,7 @@ CPU = Provider(
     "cpu",
     ("onnxruntime", "onnxruntime-genai"),
     is_gpu=False,
-    runs=("cuda", "dml", "foreign"),
+    runs=("cuda", "dml", "webgpu", "foreign"),
     accuracy_level=4,
     streamlines=True,
     prepacking=1.25,
@@ -147,7 +147,18 @@ DIRECTML = Provider(
     max_buffer=4 * GIB,
     through_genai=True,
 )
-PROVIDERS = {provider.name: provider for provider in (CPU, CUDA, DIRECTML)}
+WEBGPU = Provider(
+    "WebGpuExecutionProvider",
+    "webgpu",
+    "WebGPU",
+    "webgpu",
+    ("onnxruntime", "onnxruntime-genai", "onnxruntime-ep-webgpu"),
+    why_not_others="WebGPU would ignore some of its operators' settings, or leave them to the CPU",
+    soft_caps=False,
+    flash_attention=True,
+    streamlines=True,
+)
+PROVIDERS = {provider.name: provider for provider in (CPU, CUDA, DIRECTML, WEBGPU)}
 CANNOT_SPLIT = (
     "DirectML cannot run a stage of a split model: onnxruntime-genai drives one device, and ONNX Runtime's "
     "Python API keeps a cache on the first adapter only. Use CUDA or the CPU, or a model that fits one GPU."
