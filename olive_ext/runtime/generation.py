@@ -37,6 +37,7 @@ class Generation:
         self.request, self._tokenizer, self._advance = request, tokenizer, advance
         options = request.options
         self.sequence = list(request.prompt)
+        self.prefill_tokens = len(self.sequence)
         self.pieces: list[str] = []
         """The text that each token released, which may be none."""
         self.log_probs: list[float] = []

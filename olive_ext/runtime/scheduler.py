@@ -6,14 +6,13 @@ from collections import deque
 import numpy as np
 
 from olive_ext.errors import OliveExtError
-from olive_ext.formats.memory import PREFILL_CHUNK
 from olive_ext.runtime.backend import Backend
 from olive_ext.runtime.folder import BuiltModel
 from olive_ext.runtime.generation import Generation
 from olive_ext.runtime.kv_cache import KvCache, Slot
 
-_PREFILL_BETWEEN_STEPS = 4 * PREFILL_CHUNK
-"""The prompt tokens for which running answers are held up."""
+_CHUNKS_BETWEEN_STEPS = 4
+"""The prefill for which running answers are held up."""
 
 
 class Scheduler:
@@ -46,13 +45,17 @@ class Scheduler:
     def _past_limit(self, generation: Generation) -> bool:
         return self._folder.spec.rope_limit is not None and len(generation.sequence) > self._folder.spec.rope_limit
 
+    def _may_reuse(self, generation: Generation) -> bool:
+        """A prompt that is scored needs the logits of every token, which no slot keeps."""
+        return generation.prefill_tokens == generation.prompt_tokens and not self._past_limit(generation)
+
     def _admit(self) -> None:
         for slot in self.cache:
             if slot.generation and slot.generation.finish_reason:
                 slot.generation = None
         for generation in [one for one in list(self.waiting) if one.finish_reason]:
             self.waiting.remove(generation)
-        while self.waiting and self.cache.admit(self.waiting[0], reuse=not self._past_limit(self.waiting[0])):
+        while self.waiting and self.cache.admit(self.waiting[0], reuse=self._may_reuse(self.waiting[0])):
             self.waiting.popleft()
 
     def _running(self, *, prefilling: bool) -> list[tuple[Slot, Generation]]:
@@ -60,7 +63,7 @@ class Scheduler:
         pairs = [
             (slot, slot.generation) for slot in self.cache if slot.generation and not slot.generation.finish_reason
         ]
-        return [(slot, one) for slot, one in pairs if (len(slot.tokens) < one.prompt_tokens) == prefilling]
+        return [(slot, one) for slot, one in pairs if (len(slot.tokens) < one.prefill_tokens) == prefilling]
 
     def _give(self, slot: Slot, generation: Generation, logits: np.ndarray) -> None:
         slot.reusable &= not self._past_limit(generation)
@@ -73,24 +76,30 @@ class Scheduler:
             slot.in_chunks = 0
 
     def _prefill(self) -> None:
-        left = _PREFILL_BETWEEN_STEPS
-        for slot, generation in sorted(self._running(prefilling=True), key=lambda pair: pair[0].used):
-            sequence = generation.sequence
-            whole = not self._backend.resumes or self._past_limit(generation)
-            while left > 0 and not generation.finish_reason:
-                self.cache.make_room(generation)
-                start = len(slot.tokens)
-                end = len(sequence) if whole else min(len(sequence), start - start % PREFILL_CHUNK + PREFILL_CHUNK)
-                index = next(index for index, other in enumerate(self.cache) if other is slot)
-                piece = np.array([sequence[start:end]])
-                logits = self._backend.run(index, piece, np.array([end]), generation.request.prefix)
-                slot.tokens += sequence[start:end]
-                if slot.in_chunks == start and end - start == PREFILL_CHUNK:
-                    slot.in_chunks = end
-                left -= end - start
-                if end == len(sequence):
-                    self._give(slot, generation, logits[0])
-                    break
+        """Prompts take turns. The one with least left goes first, and the oldest gets the last chunk of each step."""
+        left = _CHUNKS_BETWEEN_STEPS * self.cache.chunk
+        while left > 0 and (prompts := self._running(prefilling=True)):
+            if left > self.cache.chunk:
+                turn = min(prompts, key=lambda pair: (len(pair[1].sequence) - len(pair[0].tokens), pair[0].used))
+            else:
+                turn = min(prompts, key=lambda pair: pair[0].used)
+            left -= self._prefill_chunk(*turn)
+            self._admit()
+
+    def _prefill_chunk(self, slot: Slot, generation: Generation) -> int:
+        """Returns the number of its tokens."""
+        self.cache.make_room(generation)
+        sequence, start, chunk = generation.sequence, len(slot.tokens), self.cache.chunk
+        whole = not self._backend.resumes or self._past_limit(generation)
+        end = len(sequence) if whole else min(len(sequence), start - start % chunk + chunk)
+        index = next(index for index, other in enumerate(self.cache) if other is slot)
+        logits = self._backend.run(index, np.array([sequence[start:end]]), np.array([end]), generation.request.prefix)
+        slot.tokens += sequence[start:end]
+        if slot.in_chunks == start and end - start == chunk:
+            slot.in_chunks = end
+        if end == len(sequence):
+            self._give(slot, generation, logits[0])
+        return end - start
 
     def _decode(self) -> None:
         running = self._running(prefilling=False)
