@@ -9,9 +9,12 @@ import onnx
 from olive_ext.formats.configs import end_ids_in, positive, rope_limit_of
 from olive_ext.formats.memory import MemoryProfile
 from olive_ext.formats.spec import (
+    CAPTURABLE,
+    EMBEDDING_SETTINGS,
     IN_PLACE,
     INPUTS_EMBEDS,
     USE_CACHE_BRANCH,
+    EmbeddingSpec,
     GraphSpec,
     ModelSpec,
     Role,
@@ -25,9 +28,12 @@ _ROLES: dict[str, Role] = {
     "position_ids": "positions",
     INPUTS_EMBEDS: "embeddings",
     USE_CACHE_BRANCH: "cache_branch",
+    "pooling_mask": "pooling_mask",
     "logits": "logits",
+    "sentence_embedding": "sentence_embedding",
 }
 _PAST, _PRESENT = "past_key_values", "present"
+_RECURRENT = (".conv_state", ".recurrent_state")
 _BITS: dict[int, int] = {onnx.TensorProto.INT4: 4, onnx.TensorProto.UINT4: 4, onnx.TensorProto.FLOAT4E2M1: 4}
 
 
@@ -38,6 +44,15 @@ def role_of(name: str | None) -> Role:
 def state_output(name: str | None) -> str | None:
     """For an input that is a state, the output that replaces it."""
     return _PRESENT + name.removeprefix(_PAST) if name and name.startswith(_PAST) else None
+
+
+def is_recurrent(name: str | None) -> bool:
+    """Of a state, whether it sums up all tokens so far instead of holding each."""
+    return (name or "").endswith(_RECURRENT)
+
+
+def _metadata(model: onnx.ModelProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in model.metadata_props}
 
 
 def subgraphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -79,15 +94,26 @@ class _Sizes:
 
 def _state(value: onnx.ValueInfoProto, output: str, sizes: _Sizes) -> StateSpec:
     tensor = value.type.tensor_type
-    _, heads, _, size = (axis.dim_value for axis in tensor.shape.dim)
-    shape: Any = "batch", heads or sizes.kv_heads, "length", size or sizes.head_size
-    return StateSpec(input=value.name, output=output, dtype=_dtype(tensor.elem_type).name, shape=shape, rewindable=True)
+    shape: Any = "batch", *(axis.dim_value for axis in tensor.shape.dim[1:])
+    if rewindable := not is_recurrent(value.name):
+        shape = "batch", shape[1] or sizes.kv_heads, "length", shape[3] or sizes.head_size
+    dtype = _dtype(tensor.elem_type).name
+    return StateSpec(input=value.name, output=output, dtype=dtype, shape=shape, rewindable=rewindable)
+
+
+def _state_bytes(states: Iterable[StateSpec]) -> int:
+    """For one sequence of one token."""
+    return sum(
+        (2 if state.dtype == "float16" else 4) * math.prod(n for n in state.shape if isinstance(n, int))
+        for state in states
+    )
 
 
 def _profile(model: onnx.ModelProto, states: Sequence[StateSpec], sizes: _Sizes) -> MemoryProfile:
     graphs = list(subgraphs(model.graph))
     nodes = [node for graph in graphs for node in graph.node]
-    item = 2 if states and states[0].dtype == "float16" else 4
+    recurrent, states = ([state for state in states if state.rewindable is kind] for kind in (False, True))
+    item = 2 if (either := states or recurrent) and either[0].dtype == "float16" else 4
     logits = next((value.type.tensor_type for value in model.graph.output if role_of(value.name) == "logits"), None)
     every_position = logits is not None and len(logits.shape.dim) > 2 and logits.shape.dim[1].dim_value != 1
     matrices = [{a.name: a.i for a in node.attribute} for node in nodes if node.op_type == "MatMulNBits"]
@@ -98,10 +124,11 @@ def _profile(model: onnx.ModelProto, states: Sequence[StateSpec], sizes: _Sizes)
     all_logits = _nbytes(logits.elem_type, [sizes.vocab or 0]) if logits and every_position else 0
     return MemoryProfile(
         weights=_weight_bytes(graphs),
-        cache=sum(
-            (2 if state.dtype == "float16" else 4) * math.prod(n for n in state.shape if isinstance(n, int))
-            for state in states
-        ),
+        cache=_state_bytes(states),
+        recurrent=_state_bytes(recurrent),
+        largest_matrix=item
+        * max((m["N"] * m["K"] for m in matrices if every_position or m["N"] != sizes.vocab), default=0),
+        largest_weight=max((_nbytes(t.data_type, t.dims) for graph in graphs for t in graph.initializer), default=0),
         activations=activations + all_logits,
         logits=all_logits,
         unfused=not any(node.op_type.endswith("Attention") for node in nodes),
@@ -109,8 +136,8 @@ def _profile(model: onnx.ModelProto, states: Sequence[StateSpec], sizes: _Sizes)
         item=item,
         cache_tensors=len(states),
         expanded=item * (layers // max(len(states) // 2, 1) + head * every_position),
-        in_place=any(entry.key == IN_PLACE for entry in model.metadata_props),
-        fused_head_size=int(states[0].shape[3]) if states and 2 * attentions == len(states) else 0,
+        in_place=IN_PLACE in _metadata(model),
+        fused_head_size=int(states[0].shape[3]) if states and 2 * attentions >= len(states) else 0,
     )
 
 
@@ -120,7 +147,9 @@ def _graph_spec(file: str, model: onnx.ModelProto, sizes: _Sizes, handed: set[st
     states = [
         _state(value, output, sizes)
         for value in graph.input
-        if (output := state_output(value.name)) in results and output and len(value.type.tensor_type.shape.dim) == 4
+        if (output := state_output(value.name)) in results
+        and output
+        and (len(value.type.tensor_type.shape.dim) == 4 or is_recurrent(value.name))
     ]
     hidden = constants | {name for state in states for name in (state.input, state.output)}
 
@@ -137,7 +166,14 @@ def _graph_spec(file: str, model: onnx.ModelProto, sizes: _Sizes, handed: set[st
 
     memory = _profile(model, states, sizes)
     inputs, outputs = tensors(graph.input), tensors(graph.output)
-    return GraphSpec(file=file, inputs=inputs, outputs=outputs, states=tuple(states), memory=memory)
+    return GraphSpec(
+        file=file,
+        inputs=inputs,
+        outputs=outputs,
+        states=tuple(states),
+        memory=memory,
+        capturable=CAPTURABLE in _metadata(model),
+    )
 
 
 def derive_spec(
@@ -158,6 +194,9 @@ def derive_spec(
     rope_limit, refills = rope_limit_of(configs[0])
     graphs = tuple(_graph_spec(file, model, sizes, handed) for file, model in models.items())
     unsaid = 2048 if any(graph.states for graph in graphs) else 512
+    context = positive(settings, "context_length", "max_position_embeddings", "n_positions") or unsaid
+    recorded = _metadata(stages[0]).get(EMBEDDING_SETTINGS)
+    embedding = EmbeddingSpec.model_validate_json(recorded) if recorded else None
     return ModelSpec(
         built_for=built_for,
         graphs=graphs,
@@ -166,8 +205,9 @@ def derive_spec(
         vocab=sizes.vocab,
         hidden=sizes.hidden,
         heads=sizes.heads,
-        context=positive(settings, "context_length", "max_position_embeddings", "n_positions") or unsaid,
+        context=embedding.max_tokens if embedding else context,
         end_ids=end_ids_in([section, *reversed(configs)]),
         rope_limit=rope_limit,
         refills=refills,
+        embedding=embedding,
     )

@@ -12,6 +12,8 @@ PREFILL_CHUNK = 128
 """A prompt is prefilled in chunks that end at multiples of this, so cached chunks equal freshly computed ones."""
 USUAL_CONTEXT = 4096
 """Where none is given. GenAI allocates a whole context's cache up front, so it stays below long ones."""
+EMBEDDING_BATCH = 1024
+"""The most tokens that are embedded at once, unless one text has more."""
 _RUNTIME = 150 * MIB
 # Measured on DirectML: benchmarks/directml.py holds the estimate against its allocations.
 _COMPILED_SLACK, _SMALLEST_BUFFER = 8 * MIB, 64 * KIB
@@ -52,12 +54,19 @@ class MemoryProfile:
     """Whether every attention is made of standard operators."""
     logits: int = 0
     """For each token of a step, if the model gives them for every position."""
+    recurrent: int = 0
+    """The states of one sequence that do not grow with it."""
+    largest_matrix: int = 0
+    """The largest quantized one that a prompt passes through, in floats."""
+    largest_weight: int = 0
 
     @classmethod
     def together(cls, stages: Sequence["MemoryProfile"]) -> "MemoryProfile":
         sums: dict[str, Any] = {
-            name: sum(getattr(stage, name) for stage in stages) for name in ("weights", "cache", "cache_tensors")
+            name: sum(getattr(stage, name) for stage in stages)
+            for name in ("weights", "cache", "cache_tensors", "recurrent")
         }
+        sums |= {name: max(getattr(stage, name) for stage in stages) for name in ("largest_matrix", "largest_weight")}
         return replace(max(stages, key=lambda stage: stage.activations), **sums)
 
     def _temporary(self, step: int, context: int) -> int:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
-from olive_ext.formats.memory import MemoryEstimate, MemoryProfile
+from olive_ext.formats.memory import EMBEDDING_BATCH, MemoryEstimate, MemoryProfile
 from olive_ext.providers.table import Provider, find_provider
 
 GENAI_CONFIG, STAGES = "genai_config.json", "stages.json"
@@ -13,11 +13,26 @@ STAGES_FORMAT = 1
 INPUTS_EMBEDS, USE_CACHE_BRANCH = "inputs_embeds", "use_cache_branch"
 IN_PLACE = "olive_ext.cache_in_place"
 """Model metadata: past and present may be one buffer, and sequences are padded on the right."""
+CAPTURABLE = "olive_ext.capturable"
+"""Model metadata: its provider can record a decoding step, and replay it."""
+EMBEDDING_SETTINGS = "olive_ext.embedding"
+"""Model metadata: an EmbeddingSpec, as JSON."""
 
 WITHOUT_ARENA = {"ep.dml.disable_memory_arena": "1"}
 """DirectML's arena rounds each prompt's buffer up to a power of two, and keeps one of every size for good."""
 
-Role = Literal["tokens", "mask", "positions", "embeddings", "cache_branch", "logits", "hidden", "other"]
+Role = Literal[
+    "tokens",
+    "mask",
+    "positions",
+    "embeddings",
+    "cache_branch",
+    "pooling_mask",
+    "logits",
+    "sentence_embedding",
+    "hidden",
+    "other",
+]
 """`hidden` is what one stage hands to the next."""
 
 
@@ -48,13 +63,27 @@ class GraphSpec(_Record):
     outputs: tuple[TensorSpec, ...]
     states: tuple[StateSpec, ...]
     memory: MemoryProfile
+    capturable: bool = False
 
     def named(self, role: Role) -> str | None:
         return next((tensor.name for tensor in (*self.inputs, *self.outputs) if tensor.role == role), None)
 
 
+class EmbeddingSpec(_Record):
+    """How texts are given to a model that turns each into one vector."""
+
+    dimensions: PositiveInt
+    max_tokens: PositiveInt
+    normalizes: bool
+    lowercases: bool = False
+    prompts: dict[str, str] = {}
+    default_prompt: str | None = None
+    """A key of `prompts`."""
+
+
 class ModelSpec(_Record):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
+    """Format 1 lacks the fields that have defaults."""
     built_for: str | None
     """A provider's kind, if the folder says."""
     graphs: tuple[GraphSpec, ...]
@@ -73,6 +102,7 @@ class ModelSpec(_Record):
     """Whether the cache must be computed again on passing that limit, as with LongRoPE."""
     outdated: bool = False
     """Whether it was built by a release whose graphs DirectML refuses or miscomputes."""
+    embedding: EmbeddingSpec | None = None
 
     @property
     def provider(self) -> Provider | None:
@@ -85,7 +115,11 @@ class ModelSpec(_Record):
         return together if self.staged else replace(max(profiles, key=lambda one: one.cache), weights=together.weights)
 
     def memory(self, provider: Provider, context: int, batch: int = 1) -> MemoryEstimate:
-        return self.profile.estimate(provider, context, batch)
+        return self.profile.estimate(provider, max(context, EMBEDDING_BATCH) if self.embedding else context, batch)
+
+    @property
+    def rewindable(self) -> bool:
+        return all(state.rewindable for graph in self.graphs for state in graph.states)
 
     @property
     def in_place(self) -> bool:
@@ -94,6 +128,8 @@ class ModelSpec(_Record):
     @property
     def why_not_generative(self) -> str | None:
         """The end of a sentence about the folder."""
+        if self.embedding:
+            return "holds an embedding model, which cannot generate. Use `olive-ext embed` or `olive-ext serve`."
         if len(self.graphs) > 1 and not self.staged:
             return (
                 f"has {', '.join(graph.file for graph in self.graphs)}, and generating needs one decoder without an "

@@ -46,7 +46,16 @@ class Provider:
     relative_bias: bool = False
     """Whether it has T5's RelativePositionBias."""
 
+    experts: bool = True
+    """Whether it has MoE and QMoE."""
+    recurrent: bool = True
+    """Whether it has LinearAttention and CausalConvWithState."""
+
     # Attention
+    sinks: bool = True
+    shared_caches: bool = True
+    """Whether GroupQueryAttention can read another layer's cache, given no keys or values of its own."""
+    max_head_size: int | None = None
     rotates_in_attention: bool = True
     packed_qkv: bool = True
     attention_bias: bool = True
@@ -109,6 +118,7 @@ CUDA = Provider(
     runs=("dml", "foreign"),
     why_not_others="CUDA has no float32 attention",
     relative_bias=True,
+    max_head_size=256,
     float32_attention=False,
     flash_attention=True,
 )
@@ -130,6 +140,10 @@ DIRECTML = Provider(
     scales_stream=True,
     centres_keys=True,
     infers_with_allowzero=False,
+    experts=False,
+    recurrent=False,
+    sinks=False,
+    shared_caches=False,
     rotates_in_attention=False,
     packed_qkv=False,
     attention_bias=False,

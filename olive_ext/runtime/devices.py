@@ -20,9 +20,8 @@ def _refuse_mismatch(folder: BuiltModel, device: Device) -> None:
     built, wanted = folder.spec.provider, device.provider
     if built is not wanted and (built.kind if built else "foreign") not in wanted.runs:
         how = f"built for {built.title}" if built else f"not built for {wanted.title}"
-        raise OliveExtError(
-            f"{folder.path} was {how}, and {wanted.why_not_others}. Build it with llama_v2_{wanted.kind}."
-        )
+        workflow = f"{'embeddings' if folder.spec.embedding else 'llama_v2'}_{wanted.kind}"
+        raise OliveExtError(f"{folder.path} was {how}, and {wanted.why_not_others}. Build it with {workflow}.")
 
 
 def placements(

@@ -110,8 +110,8 @@ def _located(location: str | Path) -> Path:
     return path
 
 
-def read_folder(location: str | Path) -> BuiltModel:
-    """Raises unless it holds a model that can generate. Only the files' sizes are checked here."""
+def read_folder(location: str | Path, *, embeds: bool | None = False) -> BuiltModel:
+    """Raises unless its model embeds, or generates, as asked; None takes either. Of its files, only sizes are checked."""
     path = _located(location)
     manifest, texts = Manifest.of(path), {}
     marks = stamps(path, manifest.fixed_files)
@@ -123,7 +123,9 @@ def read_folder(location: str | Path) -> BuiltModel:
         with suppress(FileNotFoundError):
             texts[name] = (path / name).read_bytes()
     spec = manifest.described()
-    if reason := spec.why_not_generative:
+    if embeds and not spec.embedding:
+        raise OliveExtError(f"{path} holds no embedding model. Build one with the workflow embeddings.")
+    if (embeds is False or not spec.embedding) and (reason := spec.why_not_generative):
         raise OliveExtError(f"{path} {reason}")
     folder = BuiltModel(path, manifest, spec, texts, marks)
     return BuiltModel(path, manifest, _with_edits(folder), texts, marks) if manifest.spec else folder
