@@ -18,6 +18,7 @@ from olive_ext.weights.skeleton import Skeleton
 
 _MAX_IR_VERSION = 13
 _RUNTIME_ONLY = ("SimplifiedLayerNormalization", "LayerNormalization")
+_MASKS = {f"{MICROSOFT}::Attention": 3, f"{MICROSOFT}::MultiHeadAttention": 4}
 
 
 def _has_input(node: ir.Node, index: int) -> bool:
@@ -30,6 +31,8 @@ def _attention_faults(node: ir.Node, provider: Provider) -> Iterator[str]:
         yield "ignores do_rotary"
     if not provider.attention_bias and _has_input(node, 10):
         yield "ignores attention_bias"
+    if not provider.attention_positions and _has_input(node, 9):
+        yield "ignores position_ids"
     if not provider.separate_past:
         past = node.inputs[3]
         if past is None or not past.is_graph_input() or len(node.outputs) < 2 or not node.outputs[1].is_graph_output():
@@ -50,6 +53,11 @@ def _quantized_faults(node: ir.Node, provider: Provider) -> Iterator[str]:
         yield "gives wrong results for blocks over 256"
     if provider.is_gpu and _has_input(node, 5):
         yield "takes no bias"
+    if not provider.group_indices:
+        if _has_input(node, 4):
+            yield "takes no g_idx"
+        if len(node.inputs) > 3 and (given := node.inputs[3]) is not None and given.dtype != DataType.UINT8:
+            yield "takes no zero points in floats"
     if provider.paired_blocks:
         zeros = node.inputs[3] if len(node.inputs) > 3 else None
         if bits not in (4, 8):
@@ -58,8 +66,6 @@ def _quantized_faults(node: ir.Node, provider: Provider) -> Iterator[str]:
             yield "needs K to be an even number of whole blocks"
         if zeros is None or zeros.dtype != DataType.UINT8:
             yield "needs packed uint8 zero points"
-        if _has_input(node, 4):
-            yield "takes no g_idx"
 
 
 def _node_faults(node: ir.Node, provider: Provider, opset: int) -> Iterator[str]:
@@ -78,6 +84,8 @@ def _node_faults(node: ir.Node, provider: Provider, opset: int) -> Iterator[str]
             yield "gives no statistics"
     if operator == f"{MICROSOFT}::GroupQueryAttention":
         yield from _attention_faults(node, provider)
+    elif not provider.padding_masks and operator in _MASKS and _has_input(node, _MASKS[operator]):
+        yield "takes no mask of padding"
     elif operator == f"{MICROSOFT}::MatMulNBits":
         yield from _quantized_faults(node, provider)
 

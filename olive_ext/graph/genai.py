@@ -8,9 +8,10 @@ import onnx_ir as ir
 from olive_ext.description import Decoder
 from olive_ext.formats.derive import state_output
 from olive_ext.formats.memory import USUAL_CONTEXT
-from olive_ext.formats.spec import IN_PLACE, INPUTS_EMBEDS, USE_CACHE_BRANCH, WITHOUT_ARENA
+from olive_ext.formats.spec import CAPTURABLE, IN_PLACE, INPUTS_EMBEDS, USE_CACHE_BRANCH, WITHOUT_ARENA
 from olive_ext.graph.merge import takes_past
-from olive_ext.providers.table import Provider
+from olive_ext.providers import webgpu
+from olive_ext.providers.table import WEBGPU, Provider
 
 _KEY = "olive_ext.decoder"
 
@@ -38,7 +39,8 @@ def genai_config(model: ir.Model, filename: str, provider: Provider) -> dict[str
     section = recorded_decoder(model)
     if section is None or not takes_past(model) or any(value.name == USE_CACHE_BRANCH for value in model.graph.inputs):
         return None
-    options: dict[str, Any] = {"provider_options": [{provider.kind: {}}] if provider.is_gpu else []}
+    settings = webgpu.settings(capture=CAPTURABLE in model.metadata_props) if provider is WEBGPU else {}
+    options: dict[str, Any] = {"provider_options": [{provider.kind: settings}] if provider.is_gpu else []}
     cache = next(value.shape for value in model.graph.inputs if state_output(value.name))
     assert cache is not None
     in_place, layers = IN_PLACE in model.metadata_props, section["decoder"]["num_hidden_layers"]

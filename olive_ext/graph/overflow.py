@@ -79,7 +79,7 @@ def _path_to_norm(projection: ir.Node) -> list[ir.Node] | None:
     return None
 
 
-def scale_stream(graph: ir.Graph) -> None:
+def scale_stream(graph: ir.Graph, *, narrow_norms: bool) -> None:
     """Keep the stream in float16 at a fraction of its size, which its norms cannot tell.
 
     Later layers then need no cast, and the quantizer folds the factors into its scales. It needs every
@@ -102,15 +102,16 @@ def scale_stream(graph: ir.Graph) -> None:
 
     uses, first = list(start.uses()), next(node for node in start.consumers() if _is_lone_norm(node))
     adapt_norm(first)
-    with e.before(first).marked(WIDE):
-        scaled = e("Mul", start, _SCALE)
+    if not narrow_norms:
+        first.metadata_props.pop(WIDE, None)
+    scaled = e.before(first)("Mul", start, _SCALE)
     for node, index in uses:
         node.replace_input_with(index, scaled)
     for place, (projection, path) in enumerate(paths.items()):
         del projection.metadata_props[HEADROOM]
         _shrink(e, projection, _SCALE)
         adapt_norm(path[-1])
-        for node in path if place >= 2 * _WIDE_LAYERS else path[:-1]:
+        for node in path if place >= 2 * _WIDE_LAYERS * narrow_norms else path[:-1]:
             node.metadata_props.pop(WIDE, None)
         for node in path:
             if node.op_type == "Add" and (bias := node.inputs[1]) is not None and bias.const_value is not None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from olive_ext.common.units import GIB
 from olive_ext.errors import OliveExtError, nearest
-from olive_ext.providers import directml
+from olive_ext.providers import directml, webgpu
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,9 +36,15 @@ class Provider:
     max_elements: int | None = None
     captures: bool = False
     """Whether a decoder with an in-place cache always runs under graph capture."""
+    recorded: frozenset[str] = frozenset()
+    """If capture is a choice, the operators that allow it."""
     splittable: bool = True
     scales_stream: bool = False
     """Whether float16 is kept from overflowing by a scaled residual stream, instead of one in float32."""
+    narrow_norms: bool = False
+    """Whether a float16 norm keeps its mean square in float16 too."""
+    packs_floats: bool = False
+    """Whether an unquantized decoder gets packed projections, folded factors and an early pick of its last token."""
     centres_keys: bool = False
     """Whether keys are cached less their bias, which float16 would round too coarsely."""
     infers_with_allowzero: bool = True
@@ -59,6 +65,12 @@ class Provider:
     rotates_in_attention: bool = True
     packed_qkv: bool = True
     attention_bias: bool = True
+    attention_positions: bool = True
+    """Whether GroupQueryAttention heeds `position_ids`."""
+    padding_masks: bool = True
+    """Whether MultiHeadAttention and Attention take a mask of padding."""
+    norms_in_attention: bool = False
+    """Whether ONNX Runtime, as it loads a model, moves the norms of queries and keys into GroupQueryAttention."""
     separate_past: bool = True
     """Whether GroupQueryAttention reads `past`. If not, past and present must be one buffer."""
     windows: bool = True
@@ -79,6 +91,12 @@ class Provider:
     """One token is multiplied without expanding the matrix only if this divides its width."""
     fused_8_bits: bool = True
     """Whether that also holds at 8 bits. If not, a decoder's 8-bit matrices are stored as two 4-bit planes."""
+    fused_mlp: bool = False
+    """Whether a norm, gate and up projections and SiLU run as one kernel, if those have no zero points."""
+    gathers_blocks: bool = False
+    """Whether embeddings are looked up by GatherBlockQuantized."""
+    group_indices: bool = True
+    """Whether MatMulNBits takes `g_idx`, and zero points in floats."""
     streamlines: bool = False
     """Whether a quantized decoder gets packed projections, folded scales and an early pick of its last token."""
     free_split: bool = False
@@ -90,6 +108,14 @@ class Provider:
     compiles_steps: bool = False
     """Whether a step runs as one compiled graph, with one temporary buffer, on caches rounded up to a power of two."""
     max_buffer: int | None = None
+    max_weight: int | None = None
+    """The bytes over which a matrix is split, unless the adapter at hand takes fewer."""
+    prefill_chunk: int = 128
+    """A prompt is prefilled in chunks that end at multiples of this, so cached chunks equal freshly computed ones."""
+    expands_weights: bool = False
+    """Whether a step of many tokens turns each quantized matrix into floats first."""
+    fused_batches_since: tuple[int, int] | None = None
+    """The release of ONNX Runtime from which two rows take about as long as one, with quantized weights."""
     through_genai: bool = False
     """Whether an in-place cache needs onnxruntime-genai, since ONNX Runtime's Python API cannot place one."""
 
@@ -121,6 +147,9 @@ CUDA = Provider(
     max_head_size=256,
     float32_attention=False,
     flash_attention=True,
+    prefill_chunk=2048,
+    expands_weights=True,
+    fused_batches_since=(1, 28),
 )
 DIRECTML = Provider(
     "DmlExecutionProvider",
@@ -138,6 +167,7 @@ DIRECTML = Provider(
     captures=True,
     splittable=False,
     scales_stream=True,
+    narrow_norms=True,
     centres_keys=True,
     infers_with_allowzero=False,
     experts=False,
@@ -153,6 +183,7 @@ DIRECTML = Provider(
     fused_head_sizes=(80, 96, 128),
     chunked_prefill=False,
     paired_blocks=True,
+    group_indices=False,
     fused_width=256,
     fused_8_bits=False,
     streamlines=True,
@@ -168,9 +199,20 @@ WEBGPU = Provider(
     "webgpu",
     ("onnxruntime", "onnxruntime-genai", "onnxruntime-ep-webgpu"),
     why_not_others="WebGPU would ignore some of its operators' settings, or leave them to the CPU",
+    recorded=webgpu.RECORDED,
+    scales_stream=True,
+    packs_floats=True,
+    attention_positions=False,
+    padding_masks=False,
+    norms_in_attention=True,
     soft_caps=False,
     flash_attention=True,
+    fused_mlp=True,
+    gathers_blocks=True,
+    group_indices=False,
     streamlines=True,
+    max_weight=GIB,
+    prefill_chunk=512,
 )
 PROVIDERS = {provider.name: provider for provider in (CPU, CUDA, DIRECTML, WEBGPU)}
 CANNOT_SPLIT = (

@@ -111,7 +111,7 @@ def _located(location: str | Path) -> Path:
 
 
 def read_folder(location: str | Path, *, embeds: bool | None = False) -> BuiltModel:
-    """Raises unless its model embeds, or generates, as asked; None takes either. Of its files, only sizes are checked."""
+    """Raises unless its model embeds or generates, as asked; None takes either. Only sizes are checked here."""
     path = _located(location)
     manifest, texts = Manifest.of(path), {}
     marks = stamps(path, manifest.fixed_files)

@@ -134,7 +134,7 @@ class StreamingOrtTransformersOptimization(Transform):
         for name, graph in lazy_model.graphs.items():
             if name in converted:
                 if self.guard_overflow and context.provider.scales_stream:
-                    scale_stream(graph.graph)
+                    scale_stream(graph.graph, narrow_norms=context.provider.narrow_norms)
                 to_float16(graph, self._policy(graph, was_half=halves[name]))
             if context.provider.captures and recorded_decoder(graph):
                 upload_lengths(graph)
