@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 from olive_ext.common.privacy import import_onnxruntime
 from olive_ext.errors import OliveExtError
-from olive_ext.hardware.gpus import Gpu, cuda_gpus, dxgi_gpus
+from olive_ext.hardware.gpus import Gpu, cuda_gpus, dxgi_gpus, webgpu_adapters
 from olive_ext.hardware.machine import Supply, memory_supplies
-from olive_ext.providers.table import CUDA, DIRECTML, Provider
+from olive_ext.hardware.webgpu import allows_software, has_plugin
+from olive_ext.providers.table import CUDA, DIRECTML, WEBGPU, Provider
 
 
 class CannotStart(OliveExtError):
@@ -32,8 +33,17 @@ class Device:
 
 
 def gpus_for(provider: Provider) -> list[Gpu]:
-    """The one with the most memory of its own first, which puts a discrete GPU before an integrated one."""
+    """Those that it takes unasked, a discrete one before an integrated one."""
+    if provider is WEBGPU:
+        return [gpu for gpu in webgpu_adapters() if not gpu.is_software or allows_software()]
     return cuda_gpus() if provider is CUDA else dxgi_gpus() if provider is DIRECTML else []
+
+
+def largest_buffer(provider: Provider) -> int | None:
+    """The bytes that a matrix may have, in a model that is built here."""
+    if not provider.max_weight:
+        return None
+    return min([provider.max_weight, *(gpu.max_buffer for gpu in gpus_for(provider)[:1] if gpu.max_buffer)])
 
 
 def with_gpu(device: Device) -> Device:
@@ -42,7 +52,7 @@ def with_gpu(device: Device) -> Device:
         if device.index:
             raise OliveExtError(f"The CPU has no device {device.index}; a device id chooses among GPUs.")
         return replace(device, index=0)
-    gpus = gpus_for(device.provider)
+    gpus = webgpu_adapters() if device.provider is WEBGPU and device.index is not None else gpus_for(device.provider)
     gpu = next((gpu for gpu in gpus if device.index in (None, gpu.index)), None)
     if gpu is None:
         others = ", ".join(f"{gpu.index} ({gpu.name})" for gpu in gpus)
@@ -54,7 +64,9 @@ def with_gpu(device: Device) -> Device:
 def located(device: Device) -> Device:
     """The same, if its provider is installed too."""
     runtime, provider = import_onnxruntime(), device.provider
-    if runtime is None or provider.name not in runtime.get_available_providers():
+    if runtime is None or not (
+        has_plugin() if provider is WEBGPU else provider.name in runtime.get_available_providers()
+    ):
         remedy = f"Install olive-ext with the extra '{provider.extra}' in place of the others."
         remedy = remedy if provider.system in (None, sys.platform) else "It exists only on Windows."
         raise CannotStart(f"No installed ONNX Runtime has a provider for {provider.title}. {remedy}")

@@ -10,8 +10,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import psutil
+
+from olive_ext.common.units import GIB
+from olive_ext.hardware.vulkan import vulkan_adapters
+
 _VENDORS = {0x1002: "AMD", 0x8086: "Intel", 0x10DE: "NVIDIA"}
 _SOFTWARE_ADAPTER, _BASIC_RENDERER = 2, (0x1414, 0x8C)
+_FACTORY_1, _FACTORY_6 = "770aae78-f26f-4dba-a829-253c83d1b387", "c1b6694f-ff09-44a9-b03c-77900a0a1d17"
+_ADAPTER_1, _BY_PREFERENCE, _HIGH_PERFORMANCE = uuid.UUID("29038f61-3839-4626-91fd-086879011a05"), 29, 2
+_DAWN_BUFFER = 2 * GIB
+"""The most that the plug-in's WebGPU library binds at once on Direct3D 12, and is counted on elsewhere."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,8 @@ class Gpu:
     available: int | None
     luid: str | None = None
     """Windows' name for the adapter, as GenAI takes it. Unlike a number, it means the same to everyone."""
+    max_buffer: int | None = None
+    is_software: bool = False
 
 
 class _Description(ctypes.Structure):
@@ -36,7 +47,7 @@ class _Description(ctypes.Structure):
     )
 
 
-def _from_dxgi() -> Iterator[Gpu]:
+def _from_dxgi(*, fastest_first: bool = False) -> Iterator[Gpu]:
     if sys.platform != "win32":
         return
 
@@ -47,12 +58,13 @@ def _from_dxgi() -> Iterator[Gpu]:
 
     query_interface, release, describe, enumerate_adapters, query_memory = 0, 2, 10, 12, 14
     factory, adapter, newer = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_void_p()
-    factory_id = uuid.UUID("770aae78-f26f-4dba-a829-253c83d1b387").bytes_le
+    factory_id = uuid.UUID(_FACTORY_6 if fastest_first else _FACTORY_1).bytes_le
     adapter3_id = uuid.UUID("645967a4-1392-4310-a798-8053ce3e93fd").bytes_le
     if ctypes.windll.dxgi.CreateDXGIFactory1(factory_id, ctypes.byref(factory)) < 0:
         return
     index = 0
-    while call(factory, enumerate_adapters, index, ctypes.byref(adapter)):
+    slot, *order = (_BY_PREFERENCE, _HIGH_PERFORMANCE, _ADAPTER_1.bytes_le) if fastest_first else (enumerate_adapters,)
+    while call(factory, slot, index, *order, ctypes.byref(adapter)):
         description, budget, available = _Description(), (ctypes.c_uint64 * 4)(), None
         call(adapter, describe, ctypes.byref(description))
         if call(adapter, query_interface, adapter3_id, ctypes.byref(newer)):
@@ -115,6 +127,24 @@ def from_sysfs(drm: Path = Path("/sys/class/drm")) -> Iterator[Gpu]:
             yield Gpu(
                 int(card.name[4:]), vendor, f"{vendor} {card.name}", total, None if used is None else total - used
             )
+
+
+def _from_vulkan() -> Iterator[Gpu]:
+    order = ["discrete", "integrated", "virtual", "software", "other"]
+    for found in sorted(vulkan_adapters(), key=lambda adapter: order.index(adapter.kind)):
+        vendor, sizes = _VENDORS.get(found.vendor, "other"), (found.memory, found.available)
+        yield Gpu(0, vendor, found.name, *sizes, max_buffer=found.max_buffer, is_software=found.kind == "software")
+
+
+def webgpu_adapters() -> list[Gpu]:
+    """In the order of the plug-in, which numbers them so: discrete cards first, and software last."""
+    found: list[Gpu] = []
+    if sys.platform == "darwin":
+        found = [Gpu(0, "Apple", "the Mac's GPU", psutil.virtual_memory().total * 2 // 3, None)]
+    with suppress(OSError):
+        found = found or [*_from_dxgi(fastest_first=True), *_from_vulkan()]
+    limits = (min(gpu.max_buffer or _DAWN_BUFFER, _DAWN_BUFFER) for gpu in found)
+    return [replace(gpu, index=n, max_buffer=limit) for n, (gpu, limit) in enumerate(zip(found, limits, strict=True))]
 
 
 def find_gpus() -> list[Gpu]:

@@ -14,6 +14,7 @@ PASS_MODULES = {
     "StreamingQuantization": "quantization",
     "StreamingSplitModel": "splitting",
     "StreamingModelBuilder": "model_builder",
+    "StreamingEmbeddingBuilder": "embedding",
 }
 
 

@@ -9,10 +9,14 @@ from olive_ext.common.documents import dump_json
 from olive_ext.errors import OliveExtError
 from olive_ext.formats.companions import Companion
 from olive_ext.formats.spec import GENAI_CONFIG, IN_PLACE, ModelSpec
+from olive_ext.graph.capture import for_capture
 from olive_ext.graph.check import checked_skeleton
 from olive_ext.graph.genai import genai_config, recorded_decoder
 from olive_ext.graph.genai_search import recorded_search
+from olive_ext.graph.oversize import split_oversize
+from olive_ext.graph.streamline import streamline
 from olive_ext.graph.workarounds import avoid_provider_bugs
+from olive_ext.hardware.devices import largest_buffer
 from olive_ext.hardware.usage import Usage, measured
 from olive_ext.transforms.base import Context, LazyModel
 from olive_ext.transforms.registry import Step
@@ -77,6 +81,16 @@ def _describe_for_genai(lazy_model: LazyModel, context: Context) -> None:
             )
 
 
+def _finish(lazy_model: LazyModel, context: Context, *, final: bool) -> None:
+    """The rewrites that would hide the builder's blocks from a later pass."""
+    provider, graphs = context.provider, lazy_model.graphs
+    for name, model in graphs.items() if final else ():
+        streamline(model, provider)
+        if limit := largest_buffer(provider):
+            split_oversize(model, limit)
+        graphs[name] = for_capture(model, provider, alone=len(graphs) == 1)
+
+
 @dataclass
 class Shared:
     """What all but the last pass gave, which the next candidate of a search starts from if its passes are the same."""
@@ -115,6 +129,7 @@ def make_plan(source: Source, steps: Sequence[Step], context: Context, *, final:
     if not isinstance(model, LazyModel):
         raise OliveExtError("The workflow's result is a checkpoint, not an ONNX model. End it with a conversion.")
     with measured(usage):
+        _finish(model, context, final=final)
         _describe_for_genai(model, context)
         for graph in model.graphs.values():
             avoid_provider_bugs(graph, provider)

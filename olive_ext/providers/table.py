@@ -147,7 +147,7 @@ CUDA = Provider(
     max_head_size=256,
     float32_attention=False,
     flash_attention=True,
-    prefill_chunk=2048,
+    prefill_chunk=1024,
     expands_weights=True,
     fused_batches_since=(1, 28),
 )
@@ -212,7 +212,6 @@ WEBGPU = Provider(
     group_indices=False,
     streamlines=True,
     max_weight=GIB,
-    prefill_chunk=512,
 )
 PROVIDERS = {provider.name: provider for provider in (CPU, CUDA, DIRECTML, WEBGPU)}
 CANNOT_SPLIT = (

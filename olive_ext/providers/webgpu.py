@@ -4,10 +4,10 @@ ALLOW_SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
 """The plug-in's own switch for an adapter that is drawn in software."""
 
 _RECORDED = (
-    "Add Sub Mul Div Min Max Clip Neg Exp Log Sqrt Erf Floor Tanh Sigmoid Softplus Softmax Relu Greater Less Where "
-    "Cast Identity Reshape Unsqueeze Squeeze Transpose Expand Concat Split Slice Gather GatherElements "
+    "Add Sub Mul Div Min Max Clip Neg Exp Log Sqrt Erf Floor Tanh Sigmoid Softplus Softmax Relu Equal Greater Less "
+    "Where Cast Identity Reshape Unsqueeze Squeeze Transpose Expand Concat Split Slice Gather GatherElements "
     "ReduceSum ReduceMean ReduceMax Pow MatMul MatMulNBits GatherBlockQuantized "
-    "SkipSimplifiedLayerNormalization FastGelu RotaryEmbedding GroupQueryAttention"
+    "SimplifiedLayerNormalization SkipSimplifiedLayerNormalization FastGelu QuickGelu RotaryEmbedding GroupQueryAttention"
 )
 RECORDED = frozenset(_RECORDED.split())
 """The operators that a captured step may hold."""

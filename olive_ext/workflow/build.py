@@ -10,6 +10,7 @@ from olive_ext.common.console import progress, say
 from olive_ext.errors import OliveExtError, some
 from olive_ext.formats.manifest import MANIFEST
 from olive_ext.formats.output_folder import OutputFolder
+from olive_ext.hardware.devices import largest_buffer
 from olive_ext.hardware.machine import cores
 from olive_ext.hardware.usage import measured
 from olive_ext.preflight.needs import fit_build
@@ -68,7 +69,9 @@ class Builder:
         """Differs whenever the result could. The inputs must have been fetched."""
         options = [result.step.transform.identity() for result in plan.passes if result.step.transform]
         inputs = [(blob.name, blob.stamp) for blob in plan.inputs]
-        return digest_of(code_digest(), self.provider.name, options, source.to_json(), inputs)
+        return digest_of(
+            code_digest(), self.provider.name, largest_buffer(self.provider), options, source.to_json(), inputs
+        )
 
     def is_current(self, source: Source, plan: Plan, path: Path) -> bool:
         fetched = all(blob.path for blob in plan.inputs)

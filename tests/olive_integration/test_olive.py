@@ -45,7 +45,8 @@ def test_passes_called_by_themselves_return_whole_models(llama):
 
 def test_a_twin_takes_or_refuses_every_stock_option():
     stock = (OnnxConversion, OrtTransformersOptimization, OptimumMerging, OnnxBlockWiseRtnQuantization, SplitModel)
-    for ours, theirs in zip(TRANSFORMS.values(), (*stock, ModelBuilder), strict=True):
+    twins = [transform for transform in TRANSFORMS.values() if getattr(transform, "twin_of", None)]
+    for ours, theirs in zip(twins, (*stock, ModelBuilder), strict=True):
         assert ours.twin_of == theirs.__name__
         unset = ours.spelled_out(dict.fromkeys(theirs.default_config(CPU)))
         assert set(unset) <= {*ours.model_fields, *ours.cannot_honour}

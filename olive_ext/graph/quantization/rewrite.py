@@ -60,8 +60,11 @@ class _Quantizer:
             x = e("Gather", x, np.pad(np.arange(width, dtype=np.int32), (0, inner - width)), axis=-1)
         settings: dict[str, Any] = {"K": inner, "N": quantized.source.height, "bits": 4 if spec.planes else spec.bits}
         settings |= {"block_size": spec.block, "accuracy_level": self.scheme.accuracy_level}
+        implied = (
+            self.scheme.provider.fused_mlp and self.scheme.is_symmetric(site) and not isinstance(quantized, Repacked)
+        )
         matmuls = [
-            e.node(f"{MICROSOFT}::MatMulNBits", x, *tensors, **settings)
+            e.node(f"{MICROSOFT}::MatMulNBits", x, *tensors[: 2 if implied else 3], **settings)
             for tensors in self.tensors(site.name, quantized, blocks)
         ]
         matmul = e.node("Add", *(plane.outputs[0] for plane in matmuls)) if spec.planes else matmuls[0]
@@ -84,30 +87,38 @@ class _Quantizer:
         """Looks up rows of MatMulNBits' own tensors with operators that every provider has."""
         e, spec, indices = self.e, quantized.spec, site.node.inputs[1]
         blocks = self.scheme.padded_blocks(spec) if tied else spec.blocks
-        flat, bits = e("Reshape", indices, [-1]), 4 if spec.planes else spec.bits
+        # Graph capture allows no Shape, so there a decoder's tokens keep their two axes.
+        kept = self.scheme.provider.gathers_blocks and len(getattr(indices, "shape", None) or ()) == 2
+        flat, lead = (indices, [0, 0]) if kept else (e("Reshape", indices, [-1]), [0])
+        bits, width = 4 if spec.planes else spec.bits, quantized.source.width
 
         def unpacked(packed: Value) -> Value:
-            numbers = e.cast(e("Reshape", packed, [0, -1, 1]), site.dtype)
+            numbers = e.cast(e("Reshape", packed, [*lead, -1, 1]), site.dtype)
             if bits == 8:
                 return numbers
             high = e("Floor", e("Mul", numbers, np.array(1 / 16, spec.scale_dtype)))
             low = e("Sub", numbers, e("Mul", high, np.array(16, spec.scale_dtype)))
-            return e("Reshape", e("Concat", low, high, axis=2), [0, -1, 1])
+            return e("Reshape", e("Concat", low, high, axis=len(lead) + 1), [*lead, -1, 1])
 
         def first(count: int, value: Value, available: int) -> Value:
-            return value if count == available else e("Gather", value, np.arange(count, dtype=np.int32), axis=1)
+            return value if count == available else e("Gather", value, np.arange(count, dtype=np.int32), axis=len(lead))
 
         def steps(codes: Value, _: Value, zeros: Value) -> Value:
             zeros = first(blocks, unpacked(e("Gather", zeros, flat)), blocks + blocks % (8 // bits))
-            return e("Sub", e("Reshape", unpacked(e("Gather", codes, flat)), [0, blocks, spec.block]), zeros)
+            return e("Sub", e("Reshape", unpacked(e("Gather", codes, flat)), [*lead, blocks, spec.block]), zeros)
 
         *upper, last = self.tensors(site.name, quantized, blocks)
+        if kept and bits == 8:  # with a block in each row, the codes are shared with the head as they are
+            per_block = (e("Reshape", value, [0, -1, 1]) for value in last[1:])
+            settings = {"bits": 8, "block_size": spec.block, "quantize_axis": 2}
+            rows = e(f"{MICROSOFT}::GatherBlockQuantized", last[0], flat, *per_block, **settings)
+            return first(width, e("Reshape", rows, [*lead, -1]), blocks * spec.block)
         total = steps(*last)
         for plane in upper:
             total = e("Add", total, e("Mul", steps(*plane), np.array(16, spec.scale_dtype)))
-        scales, width = e("Reshape", e("Gather", last[1], flat), [0, blocks, 1]), quantized.source.width
-        rows = first(width, e("Reshape", e("Mul", total, scales), [0, -1]), blocks * spec.block)
-        return e("Reshape", rows, e("Concat", e("Shape", indices), [width], axis=0))
+        scales = e("Reshape", e("Gather", last[1], flat), [*lead, blocks, 1])
+        rows = first(width, e("Reshape", e("Mul", total, scales), [*lead, -1]), blocks * spec.block)
+        return rows if kept else e("Reshape", rows, e("Concat", e("Shape", indices), [width], axis=0))
 
 
 def quantize(model: ir.Model, quantized_weights: Mapping[Site, QuantizedWeight], scheme: Scheme) -> None:

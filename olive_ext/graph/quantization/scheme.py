@@ -56,6 +56,10 @@ class Scheme:
     def wants_eight_bits(self, site: Site) -> bool:
         return matches(site.node, self.eight_bit_nodes)
 
+    def is_symmetric(self, site: Site) -> bool:
+        """A provider's one kernel for a gated MLP takes no zero points."""
+        return self.symmetric or (self.provider.fused_mlp and matches(site.node, ["*/gate_proj/*", "*/up_proj/*"]))
+
     def usual_spec(self, site: Site, bits: int) -> QuantSpec:
         """8 bits among 4-bit tensors are exact enough in long blocks, unless activations are rounded by block too."""
         long = bits > self.bits and self.accuracy_level != _INT8_ACTIVATIONS
@@ -68,7 +72,7 @@ class Scheme:
         balance = (
             Balance(site.matrix, strength, spec.scale_dtype) if strength and self.balance and spec.bits == 4 else None
         )
-        return Rounded(site.matrix, spec, self.symmetric, self.search, input_scale=balance)
+        return Rounded(site.matrix, spec, self.is_symmetric(site), self.search, input_scale=balance)
 
     def _quantized(self, site: Site, bits: int) -> QuantizedWeight:
         if coded := group_coded(site.matrix):
