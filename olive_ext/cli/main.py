@@ -8,6 +8,7 @@ from olive_ext.cli.commands import (
     cache,
     chat,
     doctor,
+    embed,
     evaluate,
     generate,
     inspect,
@@ -36,7 +37,8 @@ cache_app.command()(cache.prune)
 app.add_typer(cache_app, name="cache")
 for command in (
     *(run.run, preflight.preflight, migrate.migrate, doctor.doctor, inspect.inspect, evaluate.evaluate),
-    *(generate.generate, chat.chat, serve.serve, package.package, select.select, report.report, nightly.nightly),
+    *(generate.generate, chat.chat, embed.embed, serve.serve, package.package),
+    *(select.select, report.report, nightly.nightly),
 ):
     app.command()(command)
 

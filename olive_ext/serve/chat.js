@@ -1,112 +1,163 @@
+// The page's controls, and its state, which the tab keeps across a reload.
+
+import { Turn, changing, showAll } from "./chat_log.js";
+import { Locked, access, chatModels, completion } from "./chat_server.js";
+
 const element = (id) => document.getElementById(id);
-let messages = [];
+const STORED = "olive-ext.chat";
+const box = element("text");
+let turns = [];
+let cleared = [];
+let model = "";
 let running = null;
 
 function report(text, failed = false) {
-  element("status").textContent = text;
-  element("status").className = failed ? "error" : "";
+  changing(() => Object.assign(element("status"), { textContent: text, className: failed ? "error" : "" }));
 }
 
-async function call(path, options = {}) {
-  const key = element("key").value;
-  const reply = await fetch(path, { ...options, headers: key ? { Authorization: `Bearer ${key}` } : {} });
-  element("unlock").hidden = reply.status !== 401;
-  if (!reply.ok) throw new Error((await reply.json()).error.message);
-  return reply;
+function fail(error) {
+  element("unlock").hidden = !(error instanceof Locked);
+  if (error instanceof Locked) element("key").select();
+  report(error.message, true);
 }
 
-async function showName() {
+function save() {
   try {
-    element("name").textContent = (await (await call("v1/models")).json()).data[0].id;
-    report("");
-  } catch (error) {
-    report(element("unlock").hidden ? error.message : "This server needs its API key.", true);
+    sessionStorage.setItem(STORED, JSON.stringify({ turns, cleared, model, draft: box.value, key: access.key }));
+    return true;
+  } catch {
+    report("The browser will not store this conversation, so a reload would lose it. Copy what you need.", true);
+    return false;
   }
 }
 
-function bubble(role, text) {
-  const shown = Object.assign(document.createElement("p"), { className: role, textContent: text });
-  element("log").append(shown);
-  return shown;
-}
-
-async function* events(reply) {
-  const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", part; !(part = await reader.read()).done; ) {
-    const lines = (rest + part.value).split("\n\n");
-    rest = lines.pop();
-    for (const line of lines) {
-      if (line === "data: [DONE]") return;
-      yield JSON.parse(line.slice("data: ".length));
-    }
+function restore() {
+  try {
+    const stored = JSON.parse(sessionStorage.getItem(STORED));
+    if (stored) ({ turns, cleared, model, draft: box.value, key: access.key } = stored);
+  } catch {
+    // Storage is turned off, which `save` reports.
   }
-  throw new Error("The connection was lost.");
 }
 
-async function ask(content) {
-  const history = messages;
-  const question = bubble("user", content);
-  const answer = bubble("assistant", "");
-  const body = {
-    messages: [...history, { role: "user", content }],
-    temperature: 0.7,
-    top_p: 0.9,
-    stream: true,
-    stream_options: { include_usage: true },
-  };
-  running = new AbortController();
-  element("send").textContent = "Stop";
-  report("");
+/** A message that got no answer goes back into the box, before whatever has been typed since. */
+function takeBack(turn) {
+  if (!turn || turn.content || turn.reasoning) return false;
+  [turns, cleared] = [turns, cleared].map((list) => list.filter((other) => other !== turn));
+  box.value = [turn.question, box.value].filter(Boolean).join("\n\n");
+  return true;
+}
+
+function showControls() {
+  element("send").disabled = Boolean(running);
+  element("stop").hidden = !running;
+  element("undo").hidden = !cleared.length;
+}
+
+async function findModels() {
+  const names = await chatModels();
+  if (!names.includes(model)) model = names[0];
+  element("model").replaceChildren(...names.map((name) => new Option(name, name, false, name === model)));
+  element("model").hidden = names.length === 1;
+  element("name").hidden = names.length > 1;
+  element("name").textContent = model;
+  element("unlock").hidden = true;
+}
+
+async function connect() {
+  await findModels().then(() => report(""), fail);
+  if (!running) await showAll(turns);
+}
+
+async function answer(turn, shown) {
+  const messages = turns.flatMap(({ question, content }) => [
+    { role: "user", content: question },
+    { role: "assistant", content },
+  ]);
+  await findModels(); // the server may have been started again, with others
   let started, cut;
-  try {
-    const reply = await call("v1/chat/completions", { method: "POST", body: JSON.stringify(body), signal: running.signal });
-    for await (const { error, choices, usage } of events(reply)) {
-      if (error) throw new Error(error.message);
-      answer.textContent += choices[0]?.delta.content ?? "";
-      cut ||= choices[0]?.finish_reason === "length";
-      if (answer.textContent) started ??= performance.now();
-      element("log").scrollTop = element("log").scrollHeight;
-      if (usage) {
-        const rate = ((usage.completion_tokens - 1) * 1000) / Math.max(performance.now() - started, 1) || 0;
-        report(`${usage.completion_tokens} tokens, ${rate.toFixed(1)} a second${cut ? "; the context is full" : ""}`);
-      }
+  for await (const { choices, usage } of completion(model, messages.slice(0, -1), running.signal)) {
+    const { delta = {}, finish_reason } = choices[0] ?? {};
+    turn.content += delta.content ?? "";
+    turn.reasoning += delta.reasoning_content ?? "";
+    cut ||= finish_reason === "length";
+    if (!started && (turn.content || turn.reasoning)) {
+      started = performance.now();
+      report("");
     }
+    shown.update(true);
+    if (usage && cut) {
+      report("The answer was cut off at the model's length limit. Start a new chat to give it more room.", true);
+    } else if (usage && started) {
+      const rate = ((usage.completion_tokens - 1) * 1000) / Math.max(performance.now() - started, 1);
+      report(`${usage.completion_tokens} tokens, ${rate.toFixed(1)} a second`);
+    } else if (usage) {
+      report("The model gave an empty answer. Try other words.", true);
+    }
+  }
+}
+
+async function ask(question) {
+  const turn = { question, content: "", reasoning: "" };
+  const shown = new Turn(turn);
+  [turns, cleared, box.value, running] = [[...turns, turn], [], "", new AbortController()];
+  showControls();
+  report("Waiting for the model…");
+  save();
+  try {
+    await answer(turn, shown);
   } catch (error) {
-    if (error.name !== "AbortError") report(error.message, true);
+    if (error.name !== "AbortError") fail(error);
+    else if (turns.includes(turn)) report("Stopped.");
   }
-  if (answer.textContent) {
-    history.push({ role: "user", content }, { role: "assistant", content: answer.textContent });
-  } else {
-    question.remove();
-    answer.remove();
-    element("text").value ||= content;
-  }
+  if (takeBack(turn)) shown.remove();
   running = null;
-  element("send").textContent = "Send";
+  showControls();
+  shown.update(false);
+  save();
+}
+
+function replaceTurns(shown, kept, note) {
+  [turns, cleared] = [shown, kept];
+  running?.abort();
+  showAll(turns);
+  showControls();
+  report(note);
+  save();
+  box.focus();
 }
 
 element("ask").onsubmit = (event) => {
   event.preventDefault();
-  const content = element("text").value.trim();
-  if (running) return running.abort();
-  if (!content) return;
-  element("text").value = "";
-  ask(content);
+  if (!running && box.value.trim()) ask(box.value.replace(/^\s*\n/, "").trimEnd());
 };
-element("text").onkeydown = (event) => {
-  // While an input method is composing, Enter chooses a word.
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+box.onkeydown = (event) => {
+  // While an input method is composing, Enter chooses a word. A phone's keyboard has no other way to a new line.
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches) return;
   event.preventDefault();
-  if (!running) element("ask").requestSubmit();
+  element("ask").requestSubmit();
 };
-element("clear").onclick = () => {
+box.oninput = save;
+element("stop").onclick = () => {
   running?.abort();
-  messages = [];
-  element("log").replaceChildren();
-  report("");
+  box.focus();
+};
+element("clear").onclick = () => turns.length && replaceTurns([], turns, "This is a new chat.");
+element("undo").onclick = () => replaceTurns(cleared, [], "");
+element("model").onchange = () => {
+  model = element("model").value;
+  save();
 };
 element("unlock").onsubmit = (event) => {
   event.preventDefault();
-  showName();
+  access.key = element("key").value.trim();
+  save();
+  connect();
 };
-showName();
+addEventListener("pagehide", save);
+addEventListener("beforeunload", (event) => save() || !turns.length || event.preventDefault());
+
+restore();
+takeBack(turns.at(-1));
+showControls();
+connect();

@@ -1,7 +1,8 @@
 """Holds a conversation in the terminal."""
 
-import sys
-from contextlib import closing, suppress
+import re
+from contextlib import closing, nullcontext
+from typing import TYPE_CHECKING
 
 from olive_ext.cli.options import (
     BadWords,
@@ -23,48 +24,70 @@ from olive_ext.cli.options import (
     sampling_of,
 )
 from olive_ext.common.console import remark
-from olive_ext.errors import OliveExtError
+from olive_ext.errors import OliveExtError, nearest
+
+if TYPE_CHECKING:
+    from olive_ext.cli.keyboard import Keyboard
+    from olive_ext.runtime.model import Chat
+
+_HELP = """/clear  starts afresh
+/exit   leaves, as does Ctrl-D
+/help   shows this
+Enter sends a message. Alt-Enter, or a \\ before Enter, starts a new line, and a paste is one message.
+Ctrl-C stops an answer or clears the line, and Up brings back what you typed."""
+_COMMANDS = ("/clear", "/exit", "/quit", "/help", "/?")
+
+
+def _answer(chat: "Chat", text: str) -> None:
+    from olive_ext.cli.answers import figures_of, print_stream
+
+    forgotten = chat.forgotten
+    with closing(chat.send(text)) as answer:
+        print_stream(answer)
+    assert chat.last is not None
+    remark(figures_of(chat.last) + (" The oldest turns no longer fit." if chat.forgotten > forgotten else ""))
+
+
+def _converse(chat: "Chat", keyboard: "Keyboard | None") -> None:
+    """At a keyboard, a failure ends only the turn."""
+    from olive_ext.cli.keyboard import piped_messages
+
+    for text in keyboard.messages() if keyboard else piped_messages():
+        word = text.strip()
+        if word in ("/exit", "/quit"):
+            return
+        if word == "/clear":
+            chat.turns.clear()
+        elif word in _COMMANDS:
+            remark(_HELP)
+        elif keyboard and re.fullmatch(r"/[A-Za-z]+", word):
+            remark(f"There is no command {word}.{nearest(word, _COMMANDS)} /help lists them.")
+        elif word:
+            try:
+                with keyboard.typing_ahead() if keyboard else nullcontext():
+                    _answer(chat, text.strip("\n").rstrip() if "\n" in word else word)
+            except (KeyboardInterrupt, OliveExtError) as error:
+                if not keyboard:
+                    raise
+                remark(f"[{str(error) or 'Stopped.'} Up brings your message back.]")
 
 
 def hold_chat(location: str, system: str | None, placing: dict, sampling: dict) -> None:
-    from olive_ext.cli.answers import announce, figures_of, print_stream, speak_unicode
-    from olive_ext.runtime.model import Chat, Model, TooLong
+    from olive_ext.cli.answers import announce, speak_unicode
+    from olive_ext.cli.keyboard import Keyboard
+    from olive_ext.runtime.model import Chat, Model
     from olive_ext.runtime.options import make_options
 
     speak_unicode()
     make_options(**sampling)
-    model, typed = Model(location, **placing), sys.stdin.isatty()
-    chat = Chat(model, system, **sampling)
-    announce(model)
-    if typed:
-        with suppress(ImportError):
-            import readline  # noqa: F401  (it gives input() a history and the arrow keys)
-        remark("/clear starts afresh, /exit leaves, Ctrl-C stops an answer, and a \\ at the end continues a line.")
-    while True:
-        try:
-            text = input("> " if typed else "")
-            while text.endswith("\\"):
-                text = text[:-1] + "\n" + input("  " if typed else "")
-        except EOFError:
-            return
-        except UnicodeDecodeError:
-            raise OliveExtError("Standard input is not UTF-8 text.") from None
-        text, forgotten = text.strip(), chat.forgotten
-        if text in ("/exit", "/quit"):
-            return
-        if text == "/clear":
-            chat.turns.clear()
-        elif text:
-            try:
-                with closing(chat.send(text)) as answer:
-                    print_stream(answer)
-            except (KeyboardInterrupt, TooLong) as error:
-                if not typed:
-                    raise
-                remark(f"[{str(error) or 'stopped'}]")
-                continue
-            assert chat.last is not None
-            remark(figures_of(chat.last) + (" The oldest turns no longer fit." if chat.forgotten > forgotten else ""))
+    keyboard = Keyboard() if Keyboard.is_present() else None
+    with keyboard.typing_ahead() if keyboard else nullcontext():
+        model = Model(location, **placing)
+        chat = Chat(model, system, **sampling)
+        announce(model)
+    if keyboard:
+        remark("/help lists the commands and keys, and /exit leaves.")
+    _converse(chat, keyboard)
 
 
 def chat(

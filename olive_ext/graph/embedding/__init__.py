@@ -1,0 +1,1 @@
+"""Graphs that turn each text into one vector."""
