@@ -9,7 +9,7 @@ from olive_ext.errors import OliveExtError
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, with sizes in bytes.")]
 Built = Annotated[str, typer.Argument(metavar="DIR", help="A built model's folder.")]
-ProviderName = Annotated[str | None, typer.Option(help="cpu, cuda or dml. By default, the best that works.")]
+ProviderName = Annotated[str | None, typer.Option(help="cpu, cuda, dml or webgpu. By default, the best that works.")]
 Devices = Annotated[str | None, typer.Option(help="A device for each stage of a split model, such as cuda:0,cpu.")]
 WorkflowName = Annotated[
     str | None, typer.Argument(metavar="[WORKFLOW]", help="A workflow file, or a shipped one's name.")
@@ -42,7 +42,8 @@ MaxTokens = Annotated[int | None, typer.Option(min=1, help="The most new tokens;
 
 
 Temperature = Annotated[
-    float | None, typer.Option(help="0 is greedy, which is the default without --top-k or --top-p.")
+    float | None,
+    typer.Option(help="0 is greedy. By default the model's own, or else greedy without --top-k, --top-p or --min-p."),
 ]
 
 

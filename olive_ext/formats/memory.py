@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 from olive_ext.common.units import KIB, MIB
 from olive_ext.providers.table import Provider
 
-PREFILL_CHUNK = 128
-"""A prompt is prefilled in chunks that end at multiples of this, so cached chunks equal freshly computed ones."""
 USUAL_CONTEXT = 4096
 """Where none is given. GenAI allocates a whole context's cache up front, so it stays below long ones."""
 EMBEDDING_BATCH = 1024
@@ -69,6 +67,11 @@ class MemoryProfile:
         sums |= {name: max(getattr(stage, name) for stage in stages) for name in ("largest_matrix", "largest_weight")}
         return replace(max(stages, key=lambda stage: stage.activations), **sums)
 
+    @property
+    def fixed_states(self) -> int:
+        """For each sequence: its recurrent states, the next ones and a checkpoint."""
+        return 3 * self.recurrent
+
     def _temporary(self, step: int, context: int) -> int:
         """DirectML's buffer for a step. It holds a layer's scores several times, in float32 if attention is fused."""
         scores = self.scores * (_UNFUSED_SCORE_COPIES if self.unfused else _SCORE_COPIES * 4 / self.item)
@@ -77,7 +80,7 @@ class MemoryProfile:
     def longest_step(self, provider: Provider, context: int) -> int:
         """The most tokens that the runtime gives the model at once."""
         if self.in_place and provider.chunked_prefill:
-            return min(PREFILL_CHUNK, context)
+            return min(provider.prefill_chunk, context)
         if self.in_place and provider.max_buffer:
             steps = range(1, context + 1)
             return max(bisect_right(steps, provider.max_buffer, key=lambda step: self._temporary(step, context)), 1)
@@ -95,5 +98,6 @@ class MemoryProfile:
         else:
             scores = 0 if provider.flash_attention and self.fused_head_size else self.scores
             working = _RUNTIME + tokens * (self.activations + scores * context)
+            working += self.largest_matrix if provider.expands_weights else 0
         working += int(self.weights * (provider.prepacking - 1)) + (0 if self.in_place else cache)
-        return MemoryEstimate(self.weights, cache, working)
+        return MemoryEstimate(self.weights, cache + batch * self.fixed_states, working)

@@ -77,3 +77,15 @@ def without_large_data(
             )
             out += field_header(number, len(body)) + body
     return bytes(out)
+
+
+def message(*fields: tuple[int, int | str | bytes]) -> bytes:
+    """From the numbers and the values of its fields."""
+
+    def encoded(number: int, value: int | str | bytes) -> bytes:
+        if isinstance(value, int):
+            return _encode(number << 3 | _VARINT) + _encode(value)
+        content = value.encode() if isinstance(value, str) else value
+        return field_header(number, len(content)) + content
+
+    return b"".join(encoded(*field) for field in fields)

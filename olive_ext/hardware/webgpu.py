@@ -1,13 +1,15 @@
-"""Registers the WebGPU plug-in with ONNX Runtime or with GenAI, each of which takes it once."""
+"""The WebGPU plug-in, which ONNX Runtime and GenAI each take once, and which uses one adapter in a process."""
 
 import os
-from functools import cache
 from importlib.util import find_spec
 from types import ModuleType
 
-from olive_ext.common.process import quietly
+from olive_ext.hardware.gpus import Gpu
 from olive_ext.providers.table import WEBGPU
-from olive_ext.providers.webgpu import ALLOW_SOFTWARE
+from olive_ext.providers.webgpu import ALLOW_SOFTWARE, settings
+
+_registered: set[ModuleType] = set()
+_used: set[int] = set()
 
 
 def has_plugin() -> bool:
@@ -18,19 +20,19 @@ def allows_software() -> bool:
     return os.environ.get(ALLOW_SOFTWARE) == "1"
 
 
-@cache
-def register_plugin(library: ModuleType) -> None:
-    """Which adapter may be used is decided before this, so the plug-in is told to offer itself for any."""
+def register_plugin(library: ModuleType, gpu: Gpu, *, capture: bool) -> dict[str, str]:
+    """Returns the provider's options for that adapter."""
     import onnxruntime_ep_webgpu
 
-    allowed = os.environ.get(ALLOW_SOFTWARE)
-    os.environ[ALLOW_SOFTWARE] = "1"
-    try:
-        with quietly():
+    if gpu.is_software:  # which was asked for, or it would not have been chosen
+        os.environ[ALLOW_SOFTWARE] = "1"
+    if library not in _registered:
+        try:
             library.register_execution_provider_library(WEBGPU.kind, onnxruntime_ep_webgpu.get_library_path())
-    except Exception as error:  # ONNX Runtime's errors have no common base
-        if "already registered" not in str(error):  # by the program that calls us
-            raise
-    finally:
-        del os.environ[ALLOW_SOFTWARE]
-        os.environ.update({} if allowed is None else {ALLOW_SOFTWARE: allowed})
+        except Exception as error:  # ONNX Runtime's errors have no common base
+            if "already registered" not in str(error):  # by the program that calls us
+                raise
+        _registered.add(library)
+    # The plug-in refuses a number once it has started without one, and the first adapter is its own choice too.
+    _used.add(gpu.index)
+    return settings(capture=capture) | ({"adapterIndex": str(gpu.index)} if any(_used) else {})

@@ -7,7 +7,8 @@ _RECORDED = (
     "Add Sub Mul Div Min Max Clip Neg Exp Log Sqrt Erf Floor Tanh Sigmoid Softplus Softmax Relu Equal Greater Less "
     "Where Cast Identity Reshape Unsqueeze Squeeze Transpose Expand Concat Split Slice Gather GatherElements "
     "ReduceSum ReduceMean ReduceMax Pow MatMul MatMulNBits GatherBlockQuantized "
-    "SimplifiedLayerNormalization SkipSimplifiedLayerNormalization FastGelu QuickGelu RotaryEmbedding GroupQueryAttention"
+    "SimplifiedLayerNormalization SkipSimplifiedLayerNormalization FastGelu QuickGelu "
+    "RotaryEmbedding GroupQueryAttention"
 )
 RECORDED = frozenset(_RECORDED.split())
 """The operators that a captured step may hold."""

@@ -5,20 +5,34 @@ from typing import Protocol
 
 import numpy as np
 
+IDLE = -1
+"""The token of a row that only fills a batch. What the row holds stays as it is."""
+
 
 class Backend(Protocol):
     resumes: bool
     """Whether several sequences can be held, each cut back and continued by any number of tokens. Otherwise there is
     one, which is either started afresh or continued by one token."""
-    swaps: bool
-    """Whether `swap` is cheap."""
+    rewinds: bool
+    """Whether it can be cut back to any token. A recurrent state goes back only to its checkpoint, or to the start."""
     takes_prefix: bool
+    chunk: int
+    """The tokens of a prompt that one step takes."""
+    row_overhead: int
+    """What a row takes whatever its length, counted in tokens of cache."""
+    least_rows: Sequence[int]
+    """If padding a batch would cost a lone request its speed, the sizes at which it stays fast."""
+    sizes: range
+    """The batches that the model is given. A smaller one is padded, and a larger one is run in parts."""
 
     def resize(self, rows: int, length: int, held: Sequence[int]) -> None:
         """Make room for `rows` sequences of `length` tokens, keeping the first `held` tokens of each."""
 
     def swap(self, rows: tuple[int, int], held: tuple[int, int]) -> None:
         """Exchange two rows, which hold that many tokens."""
+
+    def checkpoint(self, row: int, *, restore: bool) -> None:
+        """Keep a copy of the row's recurrent states in place of the last one, or go back to it."""
 
     def run(self, first: int, tokens: np.ndarray, lengths: np.ndarray, prefix: np.ndarray | None) -> np.ndarray:
         """The next token's logits for the rows from `first` on, once `tokens` have brought them to `lengths`.

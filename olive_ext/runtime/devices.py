@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 
 from olive_ext.errors import OliveExtError
 from olive_ext.hardware.devices import Device, gpus_for
-from olive_ext.providers.table import CANNOT_SPLIT, CPU, CUDA, DIRECTML, parse_provider
+from olive_ext.providers.table import CANNOT_SPLIT, CPU, CUDA, DIRECTML, WEBGPU, parse_provider
 from olive_ext.runtime.folder import BuiltModel
 
 
 def parse_device(text: str) -> Device:
     match = re.fullmatch(r"\s*([A-Za-z]+)(?::([0-9]{1,3}))?\s*", text)
     if not match:
-        raise OliveExtError(f"'{text}' is not a device; write it like cpu, cuda:0 or dml:1.")
+        raise OliveExtError(f"'{text}' is not a device; write it like cpu, cuda:0, dml:1 or webgpu.")
     return Device(parse_provider(match[1]), int(match[2]) if match[2] else None)
 
 
@@ -41,9 +41,9 @@ def placements(
     elif provider is not None or device_id is not None:
         chosen = [Device(parse_provider(provider) if provider else built, device_id)] * count
     else:
-        if built is DIRECTML and count == 1:
-            yield [Device(built)]
-        cards = sorted(gpu.index for gpu in gpus_for(CUDA)) if built.is_gpu else []
+        if built is WEBGPU or (built is DIRECTML and count == 1):
+            yield [Device(built), *[Device(CPU)] * (count - 1)]
+        cards = sorted(gpu.index for gpu in gpus_for(CUDA)) if built.is_gpu and built is not WEBGPU else []
         if cards and count > 1:
             yield [*(Device(CUDA, index) for index in cards), *[Device(CPU)] * count][:count]
         elif cards or built is CUDA:

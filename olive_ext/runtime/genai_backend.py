@@ -12,6 +12,8 @@ from olive_ext.common.privacy import silence_libraries
 from olive_ext.errors import OliveExtError
 from olive_ext.formats.spec import GENAI_CONFIG, WITHOUT_ARENA
 from olive_ext.hardware.devices import CannotStart, Device
+from olive_ext.hardware.webgpu import register_plugin
+from olive_ext.providers.table import DIRECTML, WEBGPU
 from olive_ext.runtime.folder import BuiltModel
 
 _MOST_CAPTURES = 32
@@ -38,7 +40,9 @@ class GenaiBackend:
     time: using another unloads it, and it is loaded again when its own turn comes.
     """
 
-    resumes = swaps = False
+    resumes = rewinds = False
+    row_overhead, sizes = 0, range(1, 2)
+    least_rows: Sequence[int] = ()
     _lock: ClassVar = threading.RLock()
     _resident: ClassVar[_Loaded] = _Loaded()
 
@@ -46,6 +50,7 @@ class GenaiBackend:
         if GENAI_CONFIG not in folder.texts:
             raise CannotStart(f"{folder.path} has no {GENAI_CONFIG}, which {device} needs. Build it again.")
         self._folder, self._device, self._threads, self._length = folder, device, threads, length
+        self.chunk = device.provider.prefill_chunk
         self._embeddings = folder.spec.graphs[0].named("embeddings")
         self.takes_prefix = self._embeddings is not None
         # Stopping is decided above the backend, but GenAI insists on an end token. It gets a rare one.
@@ -81,7 +86,11 @@ class GenaiBackend:
             config.clear_providers()
             if device.gpu:
                 config.append_provider(kind)
-                config.set_provider_option(kind, "luid", str(device.gpu.luid))
+                settings = {"luid": str(device.gpu.luid)} if device.provider is DIRECTML else {}
+                if device.provider is WEBGPU:
+                    settings = register_plugin(genai, device.gpu, capture=folder.spec.graphs[0].capturable)
+                for name, value in settings.items():
+                    config.set_provider_option(kind, name, value)
                 options |= WITHOUT_ARENA
             config.overlay(json.dumps({"model": {**tokens, "decoder": {"session_options": options}}}))
             self._genai, self._loaded.model = genai, genai.Model(config)
@@ -96,11 +105,14 @@ class GenaiBackend:
     def swap(self, rows: tuple[int, int], held: tuple[int, int]) -> None:
         raise AssertionError("there is one row")
 
+    def checkpoint(self, row: int, *, restore: bool) -> None:
+        raise AssertionError("it does not resume")
+
     def _rewind(self, count: int) -> None:
         """Leaves an empty generator for a first step of `count` tokens. Its captured graph is kept where possible."""
         loaded = self._loaded
         # A single token would be replayed on the buffers of an earlier step, and embeddings can be set only once.
-        reusable = count > 1 and self._prefix is None
+        reusable = count > 1 and self._prefix is None and self._folder.spec.rewindable
         if loaded.generator is not None and reusable and self._reusable:
             return loaded.generator.rewind_to(0)
         loaded.generator = None  # its cache goes before the next one is made

@@ -43,7 +43,7 @@ def cache_budget(folder: BuiltModel, devices: Sequence[Device], device: Device, 
             "build a smaller model or one that is split with `olive-ext run --split`."
         )
     longest = bisect_right(range(1, context + 1), supply.bytes, key=need)
-    return longest + int(_CACHE_SHARE * (supply.bytes - need(longest))) // profile.cache * (longest == context)
+    return longest + int(_CACHE_SHARE * (supply.bytes - need(longest))) // max(profile.cache, 1) * (longest == context)
 
 
 def _refuse_outdated(folder: BuiltModel, way: Iterable[Device]) -> None:

@@ -1,26 +1,60 @@
 """The backend that drives ONNX Runtime itself, with a session for each stage."""
 
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 
-from olive_ext.hardware.devices import Device
+from olive_ext.common.privacy import import_onnxruntime
+from olive_ext.formats.spec import GraphSpec, ModelSpec
+from olive_ext.hardware.devices import CannotStart, Device
+from olive_ext.runtime.backend import IDLE
+from olive_ext.runtime.device_session import DeviceSession
 from olive_ext.runtime.folder import BuiltModel
-from olive_ext.runtime.sessions import BufferSession, Session, open_session
+from olive_ext.runtime.host_session import HostSession
+from olive_ext.runtime.sessions import Session, Step, open_session
+
+
+def _stage(path: Path, spec: ModelSpec, graph: GraphSpec, device: Device, threads: int, batches: bool) -> Session:
+    opened = partial(open_session, path / graph.file, device, threads, alone=not spec.staged, batches=batches)
+    if not spec.in_place:
+        return Session(opened(), graph)
+    if not device.provider.is_gpu:
+        return HostSession(opened(), graph)
+    if graph.capturable and device.provider.recorded:
+        with suppress(CannotStart):  # another release may place a node otherwise
+            return DeviceSession(opened(capture=True), graph, device, capture=True)
+    return DeviceSession(opened(), graph, device, capture=False)
+
+
+def _least_rows(spec: ModelSpec, devices: Sequence[Device]) -> tuple[int, ...]:
+    """A GPU multiplies quantized weights as they are only for the fewest rows."""
+    if not spec.profile.expanded:
+        return ()
+    if not all(device.provider.is_gpu for device in devices):
+        return (1,) if any(device.provider.is_gpu for device in devices) else ()
+    release = tuple(map(int, getattr(import_onnxruntime(), "__version__", "").split(".")[:2]))
+    cheap = all((since := device.provider.fused_batches_since) and release >= since for device in devices)
+    return (1, 2) if cheap else (1,)
 
 
 class OrtBackend:
     def __init__(self, folder: BuiltModel, devices: Sequence[Device], threads: int, *, batches: bool) -> None:
-        spec = folder.spec
-        self._stages: list[Session] = []
-        for graph, device in zip(spec.graphs, devices, strict=True):
-            session = open_session(folder.path / graph.file, device, threads, alone=len(devices) == 1, batches=batches)
-            self._stages.append(BufferSession(session, graph, device) if spec.in_place else Session(session, graph))
+        spec, profile = folder.spec, folder.spec.profile
+        pairs = zip(spec.graphs, devices, strict=True)
+        self._stages = [_stage(folder.path, spec, graph, device, threads, batches) for graph, device in pairs]
         self._names = {tensor.role: tensor.name for graph in spec.graphs for tensor in (*graph.inputs, *graph.outputs)}
         self._hidden = spec.hidden
-        self.resumes = spec.in_place and all(state.rewindable for graph in spec.graphs for state in graph.states)
-        self.swaps = not any(device.provider.is_gpu for device in devices)
-        self.takes_prefix = "embeddings" in self._names
+        self.resumes, self.rewinds, self.takes_prefix = spec.in_place, spec.rewindable, "embeddings" in self._names
+        self.chunk = min(device.provider.prefill_chunk for device in devices)
+        self.row_overhead = -(-profile.fixed_states // max(profile.cache, 1))
+        self.least_rows: Sequence[int] = _least_rows(spec, devices)
+        # With a stage on the CPU, int8 activations could hide from a trial that two rows differ from one.
+        mixed = self.least_rows and not all(device.provider.is_gpu for device in devices)
+        self.sizes = range(1, 2 if mixed else sys.maxsize)
 
     def resize(self, rows: int, length: int, held: Sequence[int]) -> None:
         for stage in self._stages:
@@ -30,9 +64,24 @@ class OrtBackend:
         for stage in self._stages:
             stage.swap(rows, held)
 
+    def checkpoint(self, row: int, *, restore: bool) -> None:
+        for stage in self._stages:
+            stage.checkpoint(row, restore=restore)
+
     def run(self, first: int, tokens: np.ndarray, lengths: np.ndarray, prefix: np.ndarray | None) -> np.ndarray:
+        (rows, count), most = tokens.shape, self.sizes[-1]
+        if rows > most:
+            parts = (slice(start, start + most) for start in range(0, rows, most))
+            return np.concatenate([self.run(first + p.start, tokens[p], lengths[p], prefix).copy() for p in parts])
+        if count == 1 and (more := self.sizes[0] - rows) > 0:
+            tokens, lengths = np.vstack([tokens, np.full((more, 1), IDLE)]), np.append(lengths, [1] * more)
+        return self._step(first, tokens, lengths, prefix)[:rows]
+
+    def _step(self, first: int, tokens: np.ndarray, lengths: np.ndarray, prefix: np.ndarray | None) -> np.ndarray:
         (rows, count), names = tokens.shape, self._names
-        values = {names["tokens"]: tokens}
+        idle = [row for row, token in enumerate(tokens[:, 0].tolist()) if token == IDLE]
+        fresh = [row for row, length in enumerate(lengths.tolist()) if length == count and row not in idle]
+        values = {names["tokens"]: np.maximum(tokens, 0) if idle else tokens}
         if "mask" in names:
             alone = np.ones((1, lengths[0]), np.int64)
             values[names["mask"]] = alone if rows == 1 else np.arange(lengths.max()) < lengths[:, None]
@@ -41,7 +90,8 @@ class OrtBackend:
         if "cache_branch" in names:
             values[names["cache_branch"]] = lengths[:1] > count
         if "embeddings" in names:
-            values[names["embeddings"]] = np.empty((rows, 0, self._hidden)) if prefix is None else prefix[None]
+            given = np.empty((0, self._hidden)) if prefix is None else prefix
+            values[names["embeddings"]] = np.broadcast_to(given, (rows, *given.shape))
         for stage in self._stages:
-            values |= stage.run(first, values, tokens.shape, continues=lengths[0] > count)
+            values |= stage.run(Step(first, rows, count, fresh, idle), values)
         return values[names["logits"]][:, -1]

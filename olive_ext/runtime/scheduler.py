@@ -6,13 +6,13 @@ from collections import deque
 import numpy as np
 
 from olive_ext.errors import OliveExtError
-from olive_ext.runtime.backend import Backend
+from olive_ext.runtime.backend import IDLE, Backend
 from olive_ext.runtime.folder import BuiltModel
 from olive_ext.runtime.generation import Generation
 from olive_ext.runtime.kv_cache import KvCache, Slot
 
-_CHUNKS_BETWEEN_STEPS = 4
-"""The prefill for which running answers are held up."""
+_PREFILL_BETWEEN_STEPS = 512
+"""The prompt tokens for which running answers are held up, unless two chunks are more."""
 
 
 class Scheduler:
@@ -72,12 +72,11 @@ class Scheduler:
         except OliveExtError as error:
             generation.finish("error", error)
         if self._folder.spec.refills and len(generation.sequence) - 1 == self._folder.spec.rope_limit:
-            slot.tokens.clear()
-            slot.in_chunks = 0
+            slot.cut(0)
 
     def _prefill(self) -> None:
         """Prompts take turns. The one with least left goes first, and the oldest gets the last chunk of each step."""
-        left = _CHUNKS_BETWEEN_STEPS * self.cache.chunk
+        left = max(_PREFILL_BETWEEN_STEPS, 2 * self.cache.chunk)
         while left > 0 and (prompts := self._running(prefilling=True)):
             if left > self.cache.chunk:
                 turn = min(prompts, key=lambda pair: (len(pair[1].sequence) - len(pair[0].tokens), pair[0].used))
@@ -97,6 +96,7 @@ class Scheduler:
         slot.tokens += sequence[start:end]
         if slot.in_chunks == start and end - start == chunk:
             slot.in_chunks = end
+        self.cache.keep_state(index, len(sequence))
         if end == len(sequence):
             self._give(slot, generation, logits[0])
         return end - start
@@ -109,7 +109,7 @@ class Scheduler:
         batch = self.cache[: self.cache.gather([slot for slot, _ in running])]
         decoding = {id(slot): generation for slot, generation in running}
         # Any other slot takes part with a token that is written behind its own, and forgotten.
-        tokens = np.array([[decoding[id(slot)].sequence[-1] if id(slot) in decoding else 0] for slot in batch])
+        tokens = np.array([[decoding[id(slot)].sequence[-1] if id(slot) in decoding else IDLE] for slot in batch])
         logits = self._backend.run(0, tokens, np.array([len(slot.tokens) + 1 for slot in batch]), None)
         for slot, values in zip(batch, logits, strict=True):
             if generation := decoding.get(id(slot)):

@@ -1,10 +1,10 @@
-"""One graph in ONNX Runtime, with the cache of its layers."""
+"""One graph in ONNX Runtime, on one device."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,9 +12,22 @@ from olive_ext.common.privacy import import_onnxruntime
 from olive_ext.common.process import quietly
 from olive_ext.formats.spec import WITHOUT_ARENA, GraphSpec, StateSpec
 from olive_ext.hardware.devices import CannotStart, Device
-from olive_ext.providers.table import CPU, CUDA, DIRECTML
+from olive_ext.hardware.webgpu import register_plugin
+from olive_ext.providers.table import CPU, CUDA, DIRECTML, WEBGPU
 
 Values = dict[str, np.ndarray]
+
+
+class Step(NamedTuple):
+    """Which rows of the cache a run works on."""
+
+    first: int
+    rows: int
+    tokens: int
+    fresh: Sequence[int]
+    """Those that start a sequence, counted from `first`."""
+    idle: Sequence[int]
+    """Those that only fill the batch, and whose states must stay as they are."""
 
 
 @contextmanager
@@ -30,7 +43,9 @@ def _plain_attention(wanted: bool) -> Iterator[None]:
             del os.environ[name]
 
 
-def open_session(graph: Path, device: Device, threads: int, *, alone: bool, batches: bool) -> Any:
+def open_session(
+    graph: Path | bytes, device: Device, threads: int, *, alone: bool, batches: bool, capture: bool = False
+) -> Any:
     runtime, provider = import_onnxruntime(), device.provider
     assert runtime is not None
     options = runtime.SessionOptions()
@@ -39,6 +54,7 @@ def open_session(graph: Path, device: Device, threads: int, *, alone: bool, batc
     if not alone:  # its idle threads would spin on the cores that the next stage needs
         options.add_session_config_entry("session.force_spinning_stop", "1")
     settings: dict[str, Any] = {"device_id": device.index} if provider.is_gpu else {}
+    providers: list[Any] | None = [(provider.name, settings)]
     for entry in WITHOUT_ARENA.items() if provider is DIRECTML else ():
         options.add_session_config_entry(*entry)
     try:
@@ -46,19 +62,29 @@ def open_session(graph: Path, device: Device, threads: int, *, alone: bool, batc
             settings["arena_extend_strategy"] = "kSameAsRequested"
             with quietly():
                 runtime.preload_dlls()
+        if provider is WEBGPU and device.gpu:
+            providers, settings = None, register_plugin(runtime, device.gpu, capture=capture)
+            offered = [one for one in runtime.get_ep_devices() if one.ep_name == provider.name]
+            options.add_provider_for_devices(offered[:1], settings)
         with _plain_attention(batches and provider is CPU):
-            session = runtime.InferenceSession(str(graph), options, [(provider.name, settings)], enable_fallback=0)
+            source = graph if isinstance(graph, bytes) else str(graph)
+            session = runtime.InferenceSession(source, options, providers, enable_fallback=0)
     except Exception as error:  # ONNX Runtime's errors have no common base
-        raise CannotStart(f"ONNX Runtime cannot load {graph} on {device}: {error}") from None
+        name = "a graph" if isinstance(graph, bytes) else graph
+        raise CannotStart(f"ONNX Runtime cannot load {name} on {device}: {error}") from None
     if session.get_providers()[0] != provider.name:
         raise CannotStart(f"{device} did not start, and ONNX Runtime fell back to the CPU. Run `olive-ext doctor`.")
     session.disable_fallback()
     return session
 
 
-def _zeros(state: StateSpec, batch: int, length: int) -> np.ndarray:
+def state_shape(state: StateSpec, batch: int, length: int) -> list[int]:
     free = {"batch": batch, "length": length}
-    return np.zeros([size if isinstance(size, int) else free[size] for size in state.shape], state.dtype)
+    return [size if isinstance(size, int) else free[size] for size in state.shape]
+
+
+def zeros(state: StateSpec, batch: int, length: int) -> np.ndarray:
+    return np.zeros(state_shape(state, batch, length), state.dtype)
 
 
 class Session:
@@ -79,70 +105,12 @@ class Session:
     def swap(self, rows: tuple[int, int], held: tuple[int, int]) -> None:
         raise AssertionError("there is one row")
 
-    def run(self, first: int, values: Mapping[str, np.ndarray], shape: tuple[int, ...], *, continues: bool) -> Values:
-        """`shape` is that of the step's tokens."""
-        cache = self._cache if continues else {state.input: _zeros(state, 1, 0) for state in self._states}
+    def checkpoint(self, row: int, *, restore: bool) -> None:
+        raise AssertionError("it does not resume")
+
+    def run(self, step: Step, values: Mapping[str, np.ndarray]) -> Values:
+        cache = {state.input: zeros(state, 1, 0) for state in self._states} if step.fresh else self._cache
         wanted = [*self._outputs, *(state.output for state in self._states)]
         results = self._session.run(wanted, self._typed(values) | cache)
         self._cache = dict(zip(cache, results[len(self._outputs) :], strict=True))
         return dict(zip(self._outputs, results, strict=False))
-
-
-class BufferSession(Session):
-    """A graph that writes into its cache in place. The cache stays on the device, with a row for each sequence."""
-
-    def __init__(self, session: Any, graph: GraphSpec, device: Device) -> None:
-        super().__init__(session, graph)
-        self._place = device.provider.kind, device.index
-        self._bindings: dict[tuple[int, int], Any] = {}
-        self._last: tuple[Any, tuple[int, ...], Values] = None, (), {}
-        """The binding and the shape of the last step, with the results that are still bound."""
-
-    def resize(self, rows: int, length: int, held: Sequence[int]) -> None:
-        runtime = import_onnxruntime()
-        assert runtime is not None
-        self._bindings.clear()
-        self._last = None, (), {}
-        for state in self._states:  # one at a time, so that the cache is never held twice
-            buffer = _zeros(state, rows, length)
-            old = self._cache[state.input].numpy() if any(held) else buffer
-            for row, count in enumerate(held):
-                if count:
-                    buffer[row, :, :count] = old[row, :, :count]
-            self._cache[state.input] = runtime.OrtValue.ortvalue_from_numpy(buffer, *self._place)
-
-    def swap(self, rows: tuple[int, int], held: tuple[int, int]) -> None:
-        for value in self._cache.values():
-            one, other = (value.numpy()[row] for row in rows)
-            kept = one[:, : held[0]].copy()
-            one[:, : held[1]] = other[:, : held[1]]
-            other[:, : held[0]] = kept
-
-    def _binding(self, first: int, rows: int) -> Any:
-        if (first, rows) not in self._bindings:
-            binding = self._bindings[first, rows] = self._session.io_binding()
-            for name in self._outputs:
-                binding.bind_output(name)
-            for state in self._states:
-                value = self._cache[state.input]
-                dtype, shape = np.dtype(state.dtype), [rows, *value.shape()[1:]]
-                start = value.data_ptr() + first * int(np.prod(shape[1:])) * dtype.itemsize
-                binding.bind_input(state.input, *self._place, dtype.type, shape, start)
-                binding.bind_output(state.output, *self._place, dtype.type, shape, start)
-        return self._bindings[first, rows]
-
-    def run(self, first: int, values: Mapping[str, np.ndarray], shape: tuple[int, ...], *, continues: bool) -> Values:
-        """The results last until the next step, which overwrites them if it has the same shape."""
-        binding, feed = self._binding(first, shape[0]), self._typed(values)
-        for name, value in feed.items():
-            binding.bind_cpu_input(name, value)
-        if self._last[:2] == (binding, shape):
-            self._session.run_with_iobinding(binding)
-            return self._last[2]
-        earlier, self._last = self._last[0], (None, (), {})
-        for name in self._outputs:  # which frees the result, and lets the next one have another shape
-            (earlier or binding).bind_output(name)
-        self._session.run_with_iobinding(binding)
-        found = binding.get_outputs_as_ortvaluevector()
-        self._last = binding, shape, {name: found[index].numpy() for index, name in enumerate(self._outputs)}
-        return self._last[2]

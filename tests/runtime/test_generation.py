@@ -213,8 +213,8 @@ def test_the_template_is_rendered_as_in_transformers(smol):
     assert found.count(ours.specials["<|im_start|>"]) == 3 and forged in ours.decode(found)
 
 
-@pytest.mark.parametrize(("which", "swaps"), [("exact", True), ("quantized", True), ("quantized", False)])
-def test_an_answer_is_the_same_alone_as_in_any_batch(request, which, swaps):
+@pytest.mark.parametrize("which", ["exact", "quantized"])
+def test_an_answer_is_the_same_alone_as_in_any_batch(request, which):
     folder, random, common = request.getfixturevalue(which), np.random.default_rng(0), prompt_of(270)
     jobs = [
         {"prompt": common[: random.choice([0, 130, 270])] + prompt_of(random.integers(1, 60), seed), "log_probs": True}
@@ -223,7 +223,6 @@ def test_an_answer_is_the_same_alone_as_in_any_batch(request, which, swaps):
     ]
     alone = [Model(folder, max_batch=7, threads=2).generate(**job) for job in jobs]
     model, started = Model(folder, max_batch=7, threads=2), []
-    model._backend.swaps = swaps  # as on a GPU, whose rows stay where they are
     for job in jobs:
         started.append(model.stream(**job))
         for _ in range(random.integers(0, 6)):
@@ -263,6 +262,8 @@ def test_threads_share_a_model_within_a_tight_budget(quantized):
 )
 def test_batches_are_padded_to_sizes_that_agree(odd_one_out, expected):
     class Kernels:
+        least_rows = ()
+
         def resize(self, *_):
             pass
 
