@@ -40,8 +40,8 @@ class _Body:
     @property
     def hidden(self) -> int:
         shape = self.model.graph.outputs[0].shape
-        assert shape is not None and isinstance(width := shape[2], int)
-        return width
+        assert shape is not None
+        return int(str(shape[2]))
 
 
 class StreamingEmbeddingBuilder(Transform):
