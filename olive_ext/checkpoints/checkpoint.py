@@ -16,9 +16,20 @@ from olive_ext.formats.configs import end_ids_in
 from olive_ext.weights.compare import Comparer
 from olive_ext.weights.recipe import Recipe
 
-_VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_MULTIMODAL = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
+    "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
+"""With the usual type of their text decoder."""
+_OTHER_SENSES = re.compile(
+    r"(model\.)?((vision|audio)_tower|multi_modal_projector|visual|embed_(vision|audio)|vision_embedder)\."
+)
 _TEXT = re.compile(r"^(language_model\.model|model\.language_model)\.")
-_BODY = re.compile(r"^(?=(embed_tokens|layers|norm)\.)")
+_BODY = re.compile(r"^(model\.language_model\.|(?=embed_tokens|per_layer_|(layers|(embedding_)?norm)\.))")
 # What is read before a family is known.
 _KINDS = {"architectures": list[str], "vocab_size": int} | dict.fromkeys(
     ("text_config", "quantization_config", "compression_config"), dict
@@ -46,24 +57,30 @@ class Checkpoint:
 
 
 def _text_only(config: dict[str, Any], tensors: dict[str, Recipe]) -> tuple[dict[str, Any], dict[str, Recipe]]:
-    """The decoder of a multimodal Gemma 3."""
+    """The decoder of a multimodal checkpoint."""
     shared = ["bos_token_id", "eos_token_id", "tie_word_embeddings"]
     outer = {key: config[key] for key in shared if key in config}
     inner = config.get("text_config") or {}
-    text = {**inner, **outer, "model_type": "gemma3_text"}
+    own_type = inner.get("model_type") if config["model_type"] == "mistral3" else None
+    model_type = own_type if isinstance(own_type, str) else _MULTIMODAL[config["model_type"]]
+    text = {**inner, **{key: value for key, value in outer.items() if value is not None}, "model_type": model_type}
+    if inner.get("tie_word_embeddings") is True or (config["model_type"] == "mistral3" and shared[-1] not in text):
+        text["tie_word_embeddings"] = True
     if len(ends := end_ids_in([outer, inner])) > 1:
         text["eos_token_id"] = list(ends)
-    return text | {"architectures": ["Gemma3ForCausalLM"]}, {
+    words = model_type.removesuffix("_text").title()
+    return text | {"architectures": [re.sub(r"_(?=[A-Z])", "", words) + "ForCausalLM"]}, {
         _TEXT.sub("model.", name).removeprefix("language_model."): recipe
         for name, recipe in tensors.items()
-        if not _VISION.match(name)
+        if not _OTHER_SENSES.match(name)
     }
 
 
 def _tie(config: dict[str, Any], tensors: dict[str, Recipe], comparer: Comparer) -> None:
     """Give a tied embedding and head one recipe, whichever of them was saved. As in transformers, two that were
     both saved and differ stay apart."""
-    if not config.get("tie_word_embeddings", FAMILIES[config["model_type"]].defaults.get("tie_word_embeddings")):
+    family = FAMILIES[config["model_type"]]
+    if not {**family.defaults, **family.settings(config)}.get("tie_word_embeddings"):
         return
     saved = [tensors[name] for name in (EMBEDDING, HEAD) if name in tensors]
     if saved and comparer.same(saved[0], saved[-1]):
@@ -95,14 +112,16 @@ def read_checkpoint(
     else:
         refuse_gguf(repository)
         raise OliveExtError(f"{repository.name} has no config.json or params.json, so it is not a checkpoint.")
-    if config["model_type"] == "gemma3":
+    if config["model_type"] in _MULTIMODAL:
         config, tensors = _text_only(config, tensors)
-        notes.append("Only the text decoder is converted; the vision tower is left out.")
+        notes.append("Only the text decoder is converted; the vision tower is left out, as is any for sound.")
 
     checkpoint = Checkpoint(repository, adapter, config, tensors, notes, task)
     if checkpoint.has_builder:
-        # One that was saved without its head lacks the prefix.
-        tensors = checkpoint.tensors = {_BODY.sub("model.", name): recipe for name, recipe in tensors.items()}
+        # One that was saved without its head lacks the prefix. Qwen3.5's extra layer only drafts tokens.
+        tensors = checkpoint.tensors = {
+            _BODY.sub("model.", name): recipe for name, recipe in tensors.items() if not name.startswith("mtp.")
+        }
         _tie(config, tensors, comparer)
     if adapter:
         checkpoint.tensors = with_adapter(tensors, adapter)

@@ -1,53 +1,16 @@
 """The families that have a builder, each described by how it differs from Llama."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from olive_ext.checkpoints.config import Config
-
-QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-ATTENTION = (*QKV, "self_attn.o_proj")
-MLP = ("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
-BIASES = {"attention_bias": ATTENTION, "mlp_bias": MLP}
-
-
-@dataclass(frozen=True)
-class Family:
-    genai_type: str
-    defaults: Mapping[str, Any]
-    """What transformers assumes for a key that config.json leaves out."""
-    traits: Callable[[Config], Mapping[str, Any]] = lambda _: {}
-    """Fields of the `Decoder` that differ from Llama's."""
-    attention: Callable[[Config], Mapping[str, Any]] = lambda _: {}
-    """Likewise for its `SelfAttention`."""
-    slides: Callable[[Config, int], bool] | None = None
-    """Whether a layer has the sliding window, where `layer_types` does not say."""
-    rotates: Callable[[Config, int], bool] = lambda _config, _layer: True
-    always_biased: tuple[str, ...] = ()
-    bias_keys: tuple[str, ...] = ("attention_bias",)
-    """Those of `BIASES` that it heeds."""
-    mixes_layers: bool = True
-    """Whether it heeds `layer_types`."""
-    rotates_partly: bool = False
-    covers: Callable[[Mapping[str, Any]], bool] = lambda _: True
-    """Whether the builder has every kind of layer that a config calls for."""
-    intermediate_key: str = "intermediate_size"
-    fused: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """Tensors that hold several projections, one below the other."""
-    activation_key: str = "hidden_act"
-    aliases: Mapping[str, str] = field(default_factory=dict)
-    """Names of activations and RoPE types that mean another one in this family."""
-    inert: tuple[str, ...] = ()
-    """Keys that its published configs hold and transformers does not use."""
-
-
-def _defaults(vocab: int, hidden: int, inner: int, layers: int, heads: int, context: int, **more: Any) -> Any:
-    sizes = {"vocab_size": vocab, "hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers}
-    common = {"num_attention_heads": heads, "max_position_embeddings": context, "rms_norm_eps": 1e-6}
-    return sizes | common | {"rope_theta": 10_000.0, "hidden_act": "silu", "bos_token_id": 1, "eos_token_id": 2} | more
+from olive_ext.checkpoints.expert_families import EXPERT_FAMILIES, experts
+from olive_ext.checkpoints.family import MLP, QKV, Family, defaults
+from olive_ext.checkpoints.gemma4 import GEMMA4, GEMMA4_UNIFIED
+from olive_ext.description import EXPERTS, Activation, GatedMlp, Mlp
 
 
 def _qwen_slides(config: Config, layer: int) -> bool:
@@ -81,8 +44,19 @@ def _granite_attention(config: Config) -> dict[str, Any]:
 
 def _only_attention(values: Mapping[str, Any]) -> bool:
     kinds = values.get("layer_types")
-    attends = isinstance(kinds, list) and all(kind in ("attention", "full_attention") for kind in kinds)
-    return attends and values.get("num_local_experts") == 0
+    return isinstance(kinds, list) and all(kind in ("attention", "full_attention") for kind in kinds)
+
+
+def _granite4_mlp(config: Config, _layer: int, activation: Activation) -> Mlp:
+    shared = GatedMlp(config.need("shared_intermediate_size", PositiveInt), activation)
+    return experts(config, activation, shared=shared) if config.need("num_experts", NonNegativeInt) else shared
+
+
+def _ministral3_attention(config: Config) -> dict[str, Any]:
+    newer, older = (config.get(key, dict[str, Any]) for key in ("rope_parameters", "rope_scaling"))
+    settings = Config(older or newer or {}, {}, f"{config.name}, in its RoPE settings,")
+    rate = settings.get("llama_4_scaling_beta", float)
+    return {"query_growth": (rate, settings.need("original_max_position_embeddings", PositiveInt))} if rate else {}
 
 
 def _smollm3_rotates(config: Config, layer: int) -> bool:
@@ -92,34 +66,69 @@ def _smollm3_rotates(config: Config, layer: int) -> bool:
     return bool((layer + 1) % interval if listed is None else listed[layer])
 
 
-_LLAMA = _defaults(32000, 4096, 11008, 32, 32, 2048)
-_QWEN = _defaults(151936, 4096, 22016, 32, 32, 32768, num_key_value_heads=32, bos_token_id=None, eos_token_id=None)
+_ALL_BIASES = ("attention_bias", "mlp_bias")
+_LLAMA = defaults(32000, 4096, 11008, 32, 32, 2048)
+_QWEN = defaults(151936, 4096, 22016, 32, 32, 32768, num_key_value_heads=32, bos_token_id=None, eos_token_id=None)
 _QWEN |= {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
 _GEMMA = {"head_dim": 256, "tie_word_embeddings": True, "bos_token_id": 2, "eos_token_id": 1, "pad_token_id": 0}
-_GEMMA2 = _defaults(256000, 2304, 9216, 26, 8, 8192, num_key_value_heads=4, **_GEMMA)
+_GEMMA2 = defaults(256000, 2304, 9216, 26, 8, 8192, num_key_value_heads=4, **_GEMMA)
 _GEMMA2 |= {"hidden_activation": "gelu_pytorch_tanh", "query_pre_attn_scalar": 256, "sliding_window": 4096}
 
 _MISTRAL = Family(
     "mistral",
-    _defaults(32000, 4096, 14336, 32, 32, 131072, num_key_value_heads=8, sliding_window=4096),
+    defaults(32000, 4096, 14336, 32, 32, 131072, num_key_value_heads=8, sliding_window=4096),
     slides=lambda _config, _layer: True,
     bias_keys=(),
 )
 
+_GRANITE_MOE = Family(
+    "granite",
+    _LLAMA | {"num_experts": 8, "num_experts_per_tok": 2},
+    _granite,
+    _granite_attention,
+    mlp=lambda config, _layer, activation: experts(config, activation),
+    keys={"num_local_experts": "num_experts"},
+    spellings={
+        "mlp.router": ("block_sparse_moe.router.layer", "block_sparse_moe.router"),
+        f"{EXPERTS}.gate_up_proj": ("block_sparse_moe.input_linear.weight", "block_sparse_moe.experts.gate_up_proj"),
+        f"{EXPERTS}.down_proj": ("block_sparse_moe.output_linear.weight", "block_sparse_moe.experts.down_proj"),
+    },
+)
+_OLMO2 = Family(
+    "olmo",
+    defaults(
+        50304, 4096, 11008, 32, 32, 2048, rms_norm_eps=1e-5, bos_token_id=None, eos_token_id=50279, pad_token_id=1
+    ),
+    lambda _: {"input_norms": False, "output_norms": True},
+    lambda _: {"norms": "whole"},
+)
+
 FAMILIES = {
-    "llama": Family("llama", _LLAMA, bias_keys=tuple(BIASES)),
+    "llama": Family("llama", _LLAMA, bias_keys=_ALL_BIASES),
     "mistral": _MISTRAL,
     "ministral": _MISTRAL,
+    "ministral3": replace(
+        _MISTRAL,
+        defaults=defaults(131072, 4096, 14336, 34, 32, 262144, num_key_value_heads=8, head_dim=128, rms_norm_eps=1e-5)
+        | {"pad_token_id": 11}
+        | {
+            "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "llama_4_scaling_beta": 0.1}
+            | {"original_max_position_embeddings": 16384, "mscale": 1.0, "mscale_all_dim": 1.0}
+        },
+        attention=_ministral3_attention,
+        mixes_layers=False,
+        inert=("llama_4_scaling_beta", "max_position_embeddings"),
+    ),
     "qwen2": Family("qwen2", _QWEN, slides=_qwen_slides, always_biased=QKV, bias_keys=()),
     "qwen3": Family(
         "qwen3",
         _QWEN | {"head_dim": 128},
-        attention=lambda _: {"head_norms": True},
+        attention=lambda _: {"norms": "head"},
         slides=_qwen_slides,
     ),
     "phi3": Family(
         "phi3",
-        _defaults(32064, 3072, 8192, 32, 32, 4096, rms_norm_eps=1e-5, eos_token_id=32000, pad_token_id=32000)
+        defaults(32064, 3072, 8192, 32, 32, 4096, rms_norm_eps=1e-5, eos_token_id=32000, pad_token_id=32000)
         | {"original_max_position_embeddings": 4096},
         slides=lambda _config, _layer: True,
         bias_keys=(),
@@ -131,7 +140,7 @@ FAMILIES = {
     ),
     "gemma": Family(
         "gemma",
-        _defaults(256000, 3072, 24576, 28, 16, 8192, num_key_value_heads=16, hidden_act="gelu_pytorch_tanh", **_GEMMA),
+        defaults(256000, 3072, 24576, 28, 16, 8192, num_key_value_heads=16, hidden_act="gelu_pytorch_tanh", **_GEMMA),
         _gemma,
         aliases={"gelu": "gelu_pytorch_tanh"},  # the first release's config names the wrong one
         inert=("hidden_activation",),
@@ -151,29 +160,39 @@ FAMILIES = {
         | {"vocab_size": 262208, "max_position_embeddings": 131072, "sliding_window_pattern": 6}
         | {"rope_theta": 1e6, "rope_local_base_freq": 1e4},
         _gemma2,
-        lambda config: {"scale": _gemma_scale(config), "head_norms": True},
+        lambda config: {"scale": _gemma_scale(config), "norms": "head"},
         slides=lambda config, layer: bool((layer + 1) % config.need("sliding_window_pattern", PositiveInt)),
+        scales_local_rope=False,
         activation_key="hidden_activation",
         inert=("hidden_act", "sliding_window_pattern", "attn_logit_softcapping"),
     ),
-    "granite": Family("granite", _LLAMA, _granite, _granite_attention, bias_keys=tuple(BIASES)),
-    "granitemoehybrid": Family(
-        "granite",
-        _LLAMA | {"shared_intermediate_size": 1024},
-        _granite,
-        _granite_attention,
+    "gemma4_text": GEMMA4,
+    "gemma4_unified_text": GEMMA4_UNIFIED,
+    "olmo2": _OLMO2,
+    "olmo3": replace(
+        _OLMO2,
+        defaults={**_OLMO2.defaults, "rope_theta": 5e5, "sliding_window": 4096},
+        slides=lambda _config, layer: bool((layer + 1) % 4),
+        scales_local_rope=False,
+    ),
+    "granitemoe": _GRANITE_MOE,
+    "granite": Family("granite", _LLAMA, _granite, _granite_attention, bias_keys=_ALL_BIASES),
+    "granitemoehybrid": replace(
+        _GRANITE_MOE,
+        defaults={**_GRANITE_MOE.defaults, "shared_intermediate_size": 1024},
+        mlp=_granite4_mlp,
         rotates=lambda config, _layer: config.get("position_embedding_type", str) == "rope",
         covers=_only_attention,
-        intermediate_key="shared_intermediate_size",
         fused={"shared_mlp.input_linear": MLP[:2], "shared_mlp.output_linear": MLP[2:]},
     ),
     "smollm3": Family(
         "smollm3",
-        _defaults(128256, 2048, 11008, 36, 16, 32768, num_key_value_heads=4, rope_theta=2e6, tie_word_embeddings=True)
+        defaults(128256, 2048, 11008, 36, 16, 32768, num_key_value_heads=4, rope_theta=2e6, tie_word_embeddings=True)
         | {"use_sliding_window": False, "no_rope_layer_interval": 4}
         | {"bos_token_id": 128000, "eos_token_id": 128001, "pad_token_id": 128004},
         slides=lambda config, layer: not _smollm3_rotates(config, layer),
         rotates=_smollm3_rotates,
-        bias_keys=tuple(BIASES),
+        bias_keys=_ALL_BIASES,
     ),
+    **EXPERT_FAMILIES,
 }

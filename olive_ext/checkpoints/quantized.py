@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from olive_ext.checkpoints.mxfp4 import mxfp4
 from olive_ext.checkpoints.repository import Repository
 from olive_ext.errors import OliveExtError
 from olive_ext.quant.prequantized import GroupCoded, MiddleCodes, TileScaled, Unpacked
@@ -18,7 +19,7 @@ _ACTIVATION_SCALES = (".input_scale", ".input_scale_ub", ".activation_scale", ".
 
 def _unsupported(what: str) -> OliveExtError:
     return OliveExtError(
-        f"The checkpoint is quantized with {what}, which is not supported. GPTQ, AWQ, FP8 and "
+        f"The checkpoint is quantized with {what}, which is not supported. GPTQ, AWQ, FP8, MXFP4 and "
         "compressed-tensors' packed integers are; otherwise convert the unquantized model."
     )
 
@@ -100,7 +101,7 @@ def check_supported(settings: dict[str, Any]) -> None:
             _packed_scheme(settings)
         elif settings.get("format") not in ("float-quantized", "naive-quantized"):
             raise _unsupported(f"compressed-tensors in the '{settings.get('format')}' format")
-    elif method not in ("fp8", "fbgemm_fp8"):
+    elif method not in ("fp8", "fbgemm_fp8", "mxfp4"):
         raise _unsupported(method)
     if bits and settings.get("bits") not in bits:
         raise _unsupported(f"{method.upper()} at {settings.get('bits')} bits")
@@ -180,6 +181,9 @@ def with_plain_weights(tensors: dict[str, Recipe], settings: dict[str, Any]) -> 
         elif leaf == "weight_packed" and settings.get("format") == "pack-quantized":
             rest.pop(f"{module}.weight_shape", None)
             rest[f"{module}.weight"] = _packed(module, take, rest.pop(f"{module}.weight_g_idx", None), settings)
+        elif leaf.endswith("_blocks") and settings["quant_method"] == "mxfp4":
+            stem = leaf.removesuffix("_blocks")
+            rest[f"{module}.{stem}"] = mxfp4(take(leaf), take(f"{stem}_scales"))
         elif leaf == "weight" and recipe.dtype.name.startswith("float8"):
             scales = take("weight_scale_inv" if f"{name}_scale_inv" in rest else "weight_scale")
             rest[name] = _tile_scaled(recipe, scales, settings)

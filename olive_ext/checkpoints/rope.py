@@ -8,10 +8,10 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
 from olive_ext.checkpoints.config import Config
-from olive_ext.checkpoints.families import Family
+from olive_ext.checkpoints.family import Family
 from olive_ext.description import Rope
 
-ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional")
 # transformers ignores the settings of another type, and those that only other runtimes read.
 _IGNORED = (
     *("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
@@ -66,6 +66,9 @@ def read_rope(
         raise config.wrong(f"has the RoPE type '{kind}'; the supported ones are {', '.join(ROPE_TYPES)}")
     theta = settings.get("rope_theta", PositiveFloat, theta)
     share = settings.get("partial_rotary_factor", PositiveFloat, config.get("partial_rotary_factor", PositiveFloat, 1))
+    turning = head_size // 2
+    if kind == "proportional":  # pairs span the whole head, and the slowest ones stand still
+        turning, share = int(share * head_size // 2), 1
     if share != 1 and not family.rotates_partly:
         if kind != "default":
             raise config.wrong(f"has a 'partial_rotary_factor', which its family cannot combine with '{kind}' RoPE")
@@ -83,6 +86,8 @@ def read_rope(
         rope = Rope(_floats(base / factor))
         # Vicuna's 16k models keep the base model's length in max_position_embeddings, and their own here.
         context = max(context, config.get("max_sequence_length", PositiveInt, context))
+    elif kind == "proportional":
+        rope = Rope(_floats(base * (np.arange(base.size) < turning) / settings.get("factor", PositiveFloat, 1.0)))
     elif kind == "dynamic":
         factor = settings.need("factor", PositiveFloat)
         rope, context = Rope(_floats(base), limit=context, dynamic_factor=factor), int(context * max(factor, 1))
@@ -99,5 +104,5 @@ def read_rope(
         factor = settings.get("factor", PositiveFloat, context / trained)
         gain = settings.get("attention_factor", float, math.sqrt(1 + math.log(max(factor, 1)) / math.log(trained)))
         rope = Rope(_floats(base / short), gain, trained, _floats(base / long))
-    settings.refuse_unread({*ignored, *_IGNORED}, unknown_too=True)
+    settings.refuse_unread({*ignored, *_IGNORED, *family.inert}, unknown_too=True)
     return rope, context

@@ -116,7 +116,7 @@ class Rotary(Block):
 class Attention(Block):
     """Causal attention over a cache that grows by each step's tokens. Gives its output and the new cache."""
 
-    operands = ("query", "key", "value", "tokens", "mask", "past_key", "past_value")
+    operands = ("query", "key", "value", "tokens", "mask", "past_key", "past_value", "sinks")
     heads: int
     kv_heads: int
     head_size: int
@@ -124,16 +124,22 @@ class Attention(Block):
     cap: float | None
     window: int | None
     has_past: bool
+    has_sinks: bool = False
+    borrows: bool = False
+    """Whether its past is another layer's new cache. It then adds no keys or values, and gives only its output."""
 
     def emit(self, e: Emitter, *operands: Value) -> tuple[Value, ...]:
-        query, key, value, tokens, mask, past_key, past_value = operands
+        query, key, value, tokens, mask, past_key, past_value, sinks = operands
         keys, values = self.extend(e, past_key, key), self.extend(e, past_value, value)
-        return self.attend(e, query, keys, values, self.allowed(e, tokens, mask), length(e, mask)), keys, values
+        mixed = self.attend(e, query, keys, values, self.allowed(e, tokens, mask), length(e, mask), sinks)
+        return (mixed,) if self.borrows else (mixed, keys, values)
 
     def by_head(self, e: Emitter, x: Value) -> Value:
         return e("Transpose", e("Reshape", x, [0, 0, -1, self.head_size]), perm=[0, 2, 1, 3])
 
     def extend(self, e: Emitter, past: Value, new: Value) -> Value:
+        if self.borrows:
+            return past
         return e("Concat", past, self.by_head(e, new), axis=2) if self.has_past else self.by_head(e, new)
 
     def within_reach(self, e: Emitter, places: Value, total: Value) -> Value:
@@ -149,7 +155,15 @@ class Attention(Block):
 
         return e.shared(("allowed", self.window), make)
 
-    def attend(self, e: Emitter, query: Value, keys: Value, values: Value, allowed: Value, total: Value) -> Value:
+    def shares(self, e: Emitter, scores: Value, sinks: Value) -> Value:
+        if not self.has_sinks:
+            return e("Softmax", scores, axis=3)
+        column = e("Add", e("Mul", e("Slice", scores, [0], [1], [3]), 0.0), e("Unsqueeze", sinks, [1, 2]))
+        return e("Slice", e("Softmax", e("Concat", scores, column, axis=3), axis=3), [0], [-1], [3])
+
+    def attend(
+        self, e: Emitter, query: Value, keys: Value, values: Value, allowed: Value, total: Value, sinks: Value
+    ) -> Value:
         """The heads of one group are laid end to end, so that their keys and values need not be repeated."""
         grouped = self.heads != self.kv_heads
 
@@ -159,7 +173,7 @@ class Attention(Block):
 
         query = regroup(self.by_head(e, e("Mul", query, self.scale)), self.kv_heads, self.head_size)
         scores = regroup(e("MatMul", query, e("Transpose", keys, perm=[0, 1, 3, 2])), self.heads, total)
-        shares = e("Softmax", e("Where", allowed, soft_cap(e, scores, self.cap), MASKED), axis=3)
+        shares = self.shares(e, e("Where", allowed, soft_cap(e, scores, self.cap), MASKED), sinks)
         mixed = regroup(e("MatMul", regroup(shares, self.kv_heads, total), values), self.heads, self.head_size)
         return e("Reshape", e("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, -1])
 

@@ -1,154 +1,67 @@
 """Builds a decoder's float32 graph, in standard operators, from its description."""
 
-import math
 from collections.abc import Mapping
 from functools import partial
 
-import numpy as np
 import onnx_ir as ir
 from onnx_ir import Value
 
 from olive_ext import __version__
-from olive_ext.description import EMBEDDING, HEAD, Decoder, GatedMlp, SelfAttention
+from olive_ext.description import EMBEDDING, HEAD, Decoder, LayerEmbeddings
 from olive_ext.formats.spec import INPUTS_EMBEDS
-from olive_ext.graph.blocks import Attention, GeluTanh, LastToken, Norm, Rotary, length, soft_cap, steps
-from olive_ext.graph.emit import HEADROOM, WIDE, Emitter
-from olive_ext.graph.rope import rotary_operands, rotated_bias_offset
-from olive_ext.weights.layout import reshaped, transposed
-from olive_ext.weights.recipe import Recipe
-from olive_ext.weights.values import Affine, Finite, cast
+from olive_ext.graph.blocks import LastToken, length, soft_cap, steps
+from olive_ext.graph.emit import WIDE
+from olive_ext.graph.mixers import mix
+from olive_ext.graph.mlps import feed_forward
+from olive_ext.graph.modules import POSITIONS as POSITIONS
+from olive_ext.graph.modules import Modules, Shape, activate, declare
+from olive_ext.weights.layout import Window
+from olive_ext.weights.recipe import Recipe, bands
 
 OPSET, IR_VERSION = 21, 10
-POSITIONS = "position_ids"
-_ATTENTION_HEADROOM, _MLP_HEADROOM = 16, 64
+_LAYER_INPUT_HEADROOM = 16
+_LARGEST_TABLE = 10**9
+"""In elements, so that it fits a GPU's buffer. Each further table costs another sweep through the stored one."""
 
 
-def _declare(value: Value, name: str, dtype: ir.DataType, shape: list[str | int]) -> Value:
-    value.name, value.type, value.shape = name, ir.TensorType(dtype), ir.Shape(shape)
-    return value
-
-
-class _Builder:
-    def __init__(
-        self, decoder: Decoder, weights: Mapping[str, Recipe], opset: int, has_past: bool, centres_keys: bool
-    ) -> None:
-        self.decoder, self.weights, self.has_past, self.centres_keys = decoder, dict(weights), has_past, centres_keys
-        self.graph = ir.Graph([], [], nodes=[], opset_imports={"": opset}, name="decoder")
-        self.e = Emitter(self.graph)
-        self.tokens = self.input("input_ids", ir.DataType.INT64, ["batch_size", "sequence_length"])
-        self.mask = self.input("attention_mask", ir.DataType.INT64, ["batch_size", "total_sequence_length"])
-        self.positions = self.input(POSITIONS, ir.DataType.INT64, ["batch_size", "sequence_length"])
-
-    def input(self, name: str, dtype: ir.DataType, shape: list[str | int]) -> Value:
-        self.graph.inputs.append(_declare(Value(), name, dtype, shape))
-        return self.graph.inputs[-1]
-
-    def enter(self, module: str) -> Emitter:
-        """Nodes are named after their module, as torch's exporter names them."""
-        self.e.scope = "/" + module.replace(".", "/").replace("layers/", "layers.")
-        return self.e
-
-    def recipe(self, name: str) -> Recipe:
-        return cast(Finite(self.weights[name]), np.float32)
-
-    def scaled(self, x: Value, factor: float) -> Value:
-        return x if factor == 1 else self.e("Mul", x, factor)
-
-    def linear(self, module: str, x: Value, headroom: int | None = None) -> Value:
-        e, bias = self.enter(module), f"{module}.bias"
-        y = e("MatMul", x, e.weight(f"{module}.weight", transposed(self.recipe(f"{module}.weight"))))
-        matmul = y.producer()
-        if bias in self.weights:
-            y = e("Add", y, e.weight(bias, self.recipe(bias)))
-        if headroom and matmul is not None and (last := y.producer()) is not None:
-            matmul.metadata_props[HEADROOM] = str(headroom)
-            if last is not matmul:
-                last.metadata_props[WIDE] = "1"
-        return y
-
-    def norm(self, module: str, x: Value) -> Value:
-        e, weight = self.enter(module), self.recipe(f"{module}.weight")
-        if self.decoder.norm_offset:
-            weight = Affine(weight, shift=self.decoder.norm_offset)
-        with e.marked(WIDE):
-            return Norm(weight.width, self.decoder.epsilon)(e, x, e.weight(f"{module}.weight", weight))[0]
-
-    def project_heads(self, module: str, x: Value, heads: int, kind: SelfAttention) -> Value:
-        decoder, e = self.decoder, self.e
-        x = self.linear(f"{module}_proj", x)
-        if kind.head_norms:
-            x = self.norm(f"{module}_norm", e("Reshape", x, [0, -1, kind.head_size]))
-            x = e("Reshape", x, [0, -1, heads * kind.head_size])
-        if kind.rope is None:
-            return x
-        operands = e.shared(kind.rope, partial(rotary_operands, e, kind.rope, decoder.context, self.positions))
-        rotary = Rotary(heads, kind.head_size, 2 * len(kind.rope.frequencies))
-        return rotary(self.enter(f"{module}_rotary"), x, *operands)[0]
-
-    def keys(self, module: str, x: Value, kind: SelfAttention) -> Value:
-        name, rope = f"{module}_proj.bias", kind.rope
-        plain = rope and not rope.limit and 2 * len(rope.frequencies) == kind.head_size
-        if not (self.centres_keys and name in self.weights and rope and plain) or kind.head_norms or kind.cap:
-            return self.project_heads(module, x, kind.kv_heads, kind)
-        bias = reshaped(self.recipe(name), (kind.kv_heads, kind.head_size))
-        self.weights[name] = Affine(self.recipe(name), 0.0)  # so that Q, K and V can still be packed, with one bias
-        keys = self.project_heads(module, x, kind.kv_heads, kind)
-        offset = rotated_bias_offset(self.e, rope, self.decoder.context, self.positions, f"{name}_by_head", bias)
-        return self.e("Add", keys, offset)
-
-    def attention(self, index: int, kind: SelfAttention, x: Value) -> Value:
-        module = f"model.layers.{index}.self_attn"
-        query = self.project_heads(f"{module}.q", x, kind.heads, kind)
-        key = self.keys(f"{module}.k", x, kind)
-        value = self.linear(f"{module}.v_proj", x)
-
-        def cache_shape(places: str) -> list[str | int]:
-            return ["batch_size", kind.kv_heads, places, kind.head_size]
-
-        past = [
-            self.input(f"past_key_values.{index}.{part}", ir.DataType.FLOAT, cache_shape("past_sequence_length"))
-            if self.has_past
-            else None
-            for part in ("key", "value")
-        ]
-        sizes = kind.heads, kind.kv_heads, kind.head_size
-        block = Attention(*sizes, kind.scale, kind.cap, kind.window, self.has_past)
-        mixed, *present = block(self.enter(module), query, key, value, self.tokens, self.mask, *past)
-        for part, cache in zip(("key", "value"), present, strict=True):
-            shape = cache_shape("present_sequence_length")
-            self.graph.outputs.append(_declare(cache, f"present.{index}.{part}", ir.DataType.FLOAT, shape))
-        return self.linear(f"{module}.o_proj", mixed, _ATTENTION_HEADROOM)
-
-    def mlp(self, module: str, kind: GatedMlp, x: Value) -> Value:
-        gate, up = self.linear(f"{module}.gate_proj", x), self.linear(f"{module}.up_proj", x)
-        e = self.enter(module)
-        match kind.activation:
-            case "silu":
-                gate = e("Mul", gate, e("Sigmoid", gate))
-            case "gelu":
-                gate = e("Mul", gate, e("Add", e("Mul", e("Erf", e("Mul", gate, math.sqrt(0.5))), 0.5), 0.5))
-            case "gelu_tanh":
-                (gate,) = GeluTanh()(e, gate)
-            case "relu":
-                gate = e("Relu", gate)
-        return self.linear(f"{module}.down_proj", e("Mul", gate, up), _MLP_HEADROOM)
-
+class _Builder(Modules):
     def add(self, module: str, stream: Value, update: Value) -> Value:
         with self.enter(module).marked(WIDE):
             return self.e("Add", stream, self.scaled(update, self.decoder.residual_scale))
 
-    def layer(self, index: int, stream: Value) -> Value:
-        layer = self.decoder.layers[index]
-        module, sandwich = f"model.layers.{index}", self.decoder.output_norms
-        update = self.attention(index, layer.mixer, self.norm(f"{module}.input_layernorm", stream))
-        if sandwich:
-            update = self.norm(f"{module}.post_attention_layernorm", update)
-        stream = self.add(module, stream, update)
-        x = self.norm(f"{module}.{'pre_feedforward' if sandwich else 'post_attention'}_layernorm", stream)
-        update = self.mlp(f"{module}.mlp", layer.mlp, x)
-        if sandwich:
-            update = self.norm(f"{module}.post_feedforward_layernorm", update)
-        return self.add(module, stream, update)
+    def layer_inputs(self, kind: LayerEmbeddings, stream: Value) -> Value:
+        """Every layer's embedding, side by side, mixed with a projection of the main one."""
+        name, count = "model.embed_tokens_per_layer", len(self.decoder.layers)
+        e, whole, found = self.enter(name), self.weights[f"{name}.weight"], []
+        for columns in bands(range(whole.width), max(_LARGEST_TABLE // (kind.vocab * kind.width), 1) * kind.width):
+            self.weights[part := f"{name}.{len(found)}.weight"] = Window(whole, range(whole.height), columns)
+            found.append(e("Gather", self.weight(part), self.tokens))
+        own = self.scaled(found[0] if len(found) == 1 else e("Concat", *found, axis=2), kind.width**0.5)
+        projected = self.linear("model.per_layer_model_projection", self.scaled(stream, self.decoder.hidden**-0.5))
+        return self.scaled(
+            e("Add", self.norm_by_head("model.per_layer_projection_norm", projected, count), own), 0.5**0.5
+        )
+
+    def add_layer_input(self, index: int, kind: LayerEmbeddings, stream: Value, inputs: Value) -> Value:
+        module, e = f"model.layers.{index}", self.e
+        gate = activate(e, kind.activation, self.linear(f"{module}.per_layer_input_gate", stream))
+        own = e("Slice", inputs, [index * kind.width], [(index + 1) * kind.width], [2])
+        update = self.linear(f"{module}.per_layer_projection", e("Mul", gate, own), _LAYER_INPUT_HEADROOM)
+        return self.add(module, stream, self.norm(f"{module}.post_per_layer_input_norm", update))
+
+    def layer(self, index: int, stream: Value, layer_inputs: Value | None) -> Value:
+        decoder, module = self.decoder, f"model.layers.{index}"
+        layer = decoder.layers[index]
+        halves = partial(mix, self, index, layer.mixer), partial(feed_forward, self, index, layer.mlp)
+        for half, (before, after) in zip(halves, decoder.norms, strict=True):
+            update = half(self.norm(f"{module}.{before}", stream) if before else stream)
+            stream = self.add(module, stream, self.norm(f"{module}.{after}", update) if after else update)
+        if decoder.layer_embeddings and layer_inputs is not None:
+            stream = self.add_layer_input(index, decoder.layer_embeddings, stream, layer_inputs)
+        if decoder.layer_scalars:
+            with self.enter(module).marked(WIDE):
+                stream = self.e("Mul", stream, self.weight(f"{module}.layer_scalar"))
+        return stream
 
     def with_prefix(self, stream: Value) -> Value:
         """The given embeddings take the place of the tokens at the sequence's first positions."""
@@ -163,13 +76,14 @@ class _Builder:
 
     def build(self, all_logits: bool, prefix: bool) -> ir.Graph:
         decoder, e = self.decoder, self.enter("model.embed_tokens")
-        table = e.weight(EMBEDDING, self.recipe(EMBEDDING))
+        table = self.weight(EMBEDDING)
         stream = e("Gather", table, self.tokens)
         with e.marked(WIDE):
             stream = self.scaled(stream, decoder.embedding_scale)
             stream = self.with_prefix(stream) if prefix else stream
+        layer_inputs = self.layer_inputs(decoder.layer_embeddings, stream) if decoder.layer_embeddings else None
         for index in range(len(decoder.layers)):
-            stream = self.layer(index, stream)
+            stream = self.layer(index, stream, layer_inputs)
         x = self.norm("model.norm", stream)
         self.enter("lm_head")
         if not all_logits:
@@ -178,8 +92,8 @@ class _Builder:
         logits = e("MatMul", x, e("Transpose", table, perm=[1, 0])) if tied else self.linear("lm_head", x)
         logits = soft_cap(e, self.scaled(logits, decoder.logit_scale), decoder.logit_cap)
         logits = e("Identity", logits)  # Olive's own quantizer renames an output that comes straight from a MatMul
-        shape: list[str | int] = ["batch_size", "sequence_length" if all_logits else 1, decoder.vocab]
-        self.graph.outputs.insert(0, _declare(logits, "logits", ir.DataType.FLOAT, shape))
+        shape: Shape = ["batch_size", "sequence_length" if all_logits else 1, decoder.vocab]
+        self.graph.outputs.insert(0, declare(logits, "logits", ir.DataType.FLOAT, shape))
         return self.graph
 
 
@@ -192,6 +106,10 @@ def build_decoder(
     all_logits: bool,
     prefix: bool,
     centres_keys: bool = False,
+    dense_experts: bool = False,
 ) -> ir.Model:
-    graph = _Builder(decoder, weights, opset, has_past, centres_keys).build(all_logits, prefix)
+    builder = _Builder(
+        decoder, weights, opset, has_past=has_past, centres_keys=centres_keys, dense_experts=dense_experts
+    )
+    graph = builder.build(all_logits, prefix)
     return ir.Model(graph, ir_version=IR_VERSION, producer_name="olive-ext", producer_version=__version__)

@@ -18,7 +18,7 @@ Operand = ir.Value | np.ndarray | float | Sequence[int] | None
 WIDE = "olive_ext.wide"
 """The node stays in float32 in a float16 model."""
 EXACT = "olive_ext.exact"
-"""The node's table is not learned, and is never quantized."""
+"""The node's table or matrix is never quantized."""
 HEADROOM = "olive_ext.headroom"
 """The factor by which this MatMul may exceed float16's range."""
 
@@ -49,6 +49,12 @@ class Emitter:
     def at_end(self, graph: ir.Graph) -> "Emitter":
         self.graph, self._before, self._marks = graph, None, {}
         return self
+
+    @contextmanager
+    def inside(self, body: ir.Graph) -> Iterator[None]:
+        outer, self.graph, self._before = (self.graph, self._before), body, None
+        yield
+        self.graph, self._before = outer
 
     @contextmanager
     def marked(self, key: str, value: object = 1) -> Iterator[None]:
@@ -82,9 +88,12 @@ class Emitter:
             return operand
         if not isinstance(operand, np.ndarray):
             operand = np.array(operand, np.float32 if isinstance(operand, float) else np.int64)
-        key = operand.dtype, operand.shape, operand.tobytes()
+        return self.constant(operand)
+
+    def constant(self, array: np.ndarray) -> ir.Value:
+        key = array.dtype, array.shape, array.tobytes()
         if key not in self._constants:
-            self._constants[key] = self.initializer(f"/constant/{operand.dtype}", operand)
+            self._constants[key] = self.initializer(f"/constant/{array.dtype}", array)
         return self._constants[key]
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:

@@ -1,20 +1,23 @@
 """Replaces the builder's blocks with the fused operators that a provider has and honours."""
 
+import dataclasses
 from collections import Counter
 
 import onnx_ir as ir
 from onnx_ir import Value
 
-from olive_ext.formats.derive import state_output
+from olive_ext.formats.derive import is_recurrent, state_output
 from olive_ext.formats.spec import IN_PLACE
 from olive_ext.graph import blocks
 from olive_ext.graph.blocks import MASKED, length, shape_of, steps
-from olive_ext.graph.decoder import POSITIONS
 from olive_ext.graph.emit import MICROSOFT, Emitter, operator_of, prune, replace
+from olive_ext.graph.experts import Experts
 from olive_ext.graph.genai import recorded_decoder
-from olive_ext.graph.heads import HeadLayout
+from olive_ext.graph.heads import HeadLayout, made_alike
 from olive_ext.graph.match import match
+from olive_ext.graph.modules import POSITIONS
 from olive_ext.graph.placement import remove_uploads
+from olive_ext.graph.recurrent import CausalConv, DeltaRule
 from olive_ext.providers.table import Provider
 
 ROTARY = f"{MICROSOFT}::RotaryEmbedding"
@@ -43,11 +46,15 @@ def cache_lengths(e: Emitter, mask: Value) -> list[Value]:
     return e.shared("lengths", make)
 
 
+def _layout(block: blocks.Attention) -> HeadLayout:
+    return HeadLayout(block.heads, block.kv_heads, block.head_size)
+
+
 class _Fuser:
     def __init__(self, model: ir.Model, provider: Provider, half: bool, in_place: bool) -> None:
         self.e, self.provider, self.half, self.in_place = Emitter(model.graph), provider, half, in_place
         self.hidden: int = (recorded_decoder(model) or {})["decoder"]["hidden_size"]
-        self.widened: HeadLayout | None = None
+        self.layouts: dict[HeadLayout, HeadLayout] = {}
 
     def norm(self, block: blocks.Norm, x: Value, weight: Value) -> list[Value]:
         total = x.producer()
@@ -67,9 +74,11 @@ class _Fuser:
         return [self.e(ROTARY, *operands, interleaved=0, num_heads=heads, rotary_embedding_dim=partial)]
 
     def grouped_query(self, block: blocks.Attention, *operands: Value) -> list[Value]:
-        query, key, value, _, mask, past_key, past_value = operands
+        query, key, value, _, mask, past_key, past_value, sinks = operands
         e, tables = self.e, []
         last, total = cache_lengths(e, mask)
+        if block.borrows:
+            key = value = e("Slice", query, [0, 0], [0, block.kv_heads * block.head_size], [1, 2])
         turn_query, turn_key = query.producer(), key.producer()
         if self.provider.rotates_in_attention and turn_query is not None and turn_key is not None:
             rotary = operator_of(turn_query) == operator_of(turn_key) == ROTARY
@@ -78,24 +87,22 @@ class _Fuser:
                 plain_query, positions, *found = turn_query.inputs
                 if positions is not None and positions.name == POSITIONS and plain_query and turn_key.inputs[0]:
                     query, key, tables = plain_query, turn_key.inputs[0], found
-        layout = self.widened or HeadLayout(block.heads, block.kv_heads, block.head_size)
         node = e.node(
             f"{MICROSOFT}::GroupQueryAttention",
-            *(layout.query(e, query), layout.padded(e, key), layout.padded(e, value)),
-            *(past_key, past_value, last, total, *tables),
-            outputs=(True,) * 3,
+            *(query, key, value, past_key, past_value, last, total, *(tables or (None, None)), None, None, sinks),
+            outputs=(True,) * (1 if block.borrows else 3),
             num_heads=block.heads,
-            kv_num_heads=block.kv_heads // layout.joined,
+            kv_num_heads=block.kv_heads,
             scale=block.scale,
             do_rotary=1 if tables else None,
             local_window_size=block.window,
             softcap=block.cap,
         )
-        return [layout.result(e, node.outputs[0]), *node.outputs[1:]]
+        return list(node.outputs)
 
     def buffered(self, block: blocks.Attention, *operands: Value) -> list[Value]:
         """Standard operators with GroupQueryAttention's cache: new tokens are written at each sequence's end."""
-        query, key, value, tokens, mask, *past = operands
+        query, key, value, tokens, mask, *past, sinks = operands
         e = self.e
 
         def frame() -> tuple[Value, ...]:
@@ -111,39 +118,57 @@ class _Fuser:
 
         places, total, sources, written, growth = e.shared("buffer", frame)
         allowed = e.shared(("reach", block.window), lambda: block.within_reach(e, places, total))
+        if block.borrows:
+            return [block.attend(e, query, past[0], past[1], allowed, total, sinks)]
         # DirectML has no scatter at this opset. Where also reads and writes each element once, so one buffer will do.
         keys, values = (
             e("Where", written, block.by_head(e, e("GatherND", new, sources, batch_dims=1)), e("Pad", cache, growth))
             for cache, new in zip(past, (key, value), strict=True)
         )
-        return [block.attend(e, query, keys, values, allowed, total), keys, values]
+        return [block.attend(e, query, keys, values, allowed, total, sinks), keys, values]
 
     def multi_head(self, block: blocks.Attention, *operands: Value) -> list[Value]:
-        query, key, value, tokens, mask, past_key, past_value = operands
+        query, key, value, tokens, mask, past_key, past_value, _ = operands
         e, operator = self.e, f"{MICROSOFT}::MultiHeadAttention"
         bias = e.shared(
             ("bias", block.window),
             lambda: e("Expand", e("Where", block.allowed(e, tokens, mask), 0.0, MASKED), [1, block.heads, 1, 1]),
         )
         settings = {"num_heads": block.heads, "scale": block.scale}
-        if block.heads == block.kv_heads and block.has_past:
+        if block.heads == block.kv_heads and block.has_past and not block.borrows:
             inputs = (query, key, value, None, None, bias, past_key, past_value)
             return list(e.node(operator, *inputs, outputs=(True,) * 3, **settings).outputs)
         caches = [block.extend(e, past_key, key), block.extend(e, past_value, value)]
-        if block.has_past or block.heads != block.kv_heads:
+        if block.has_past or block.borrows or block.heads != block.kv_heads:
             repeats = [1, 1, 1, block.heads // block.kv_heads, 1]
             by_token = (e("Unsqueeze", e("Transpose", cache, perm=[0, 2, 1, 3]), [3]) for cache in caches)
             key, value = (e("Reshape", e("Expand", cache, repeats), [0, 0, -1]) for cache in by_token)
-        return [e(operator, query, key, value, None, None, bias, **settings), *caches]
+        return [e(operator, query, key, value, None, None, bias, **settings), *(() if block.borrows else caches)]
 
     def attention(self, block: blocks.Attention, *operands: Value) -> list[Value] | None:
         if not self.in_place:
-            return None if block.cap else self.multi_head(block, *operands)
-        return self.grouped_query(block, *operands) if self.is_fused(block) else self.buffered(block, *operands)
+            return None if block.cap or block.has_sinks else self.multi_head(block, *operands)
+        e, (query, key, value, *others) = self.e, operands
+        layout = self.layouts.get(_layout(block), _layout(block))
+        if not block.borrows:
+            key, value = layout.stored(e, key), layout.stored(e, value)
+        method = self.grouped_query if self.is_fused(block) else self.buffered
+        wide = dataclasses.replace(block, kv_heads=layout.stored_heads, head_size=layout.stored_size)
+        mixed, *caches = method(wide, layout.query(e, query), key, value, *others)
+        return [layout.result(e, mixed), *caches]
+
+    def lay_out(self, attention: list[blocks.Attention]) -> None:
+        layouts = set(map(_layout, attention))
+        if len(layouts) > 1 and self.provider.through_genai:
+            self.layouts = made_alike(layouts)
+        elif len(layouts) == 1 and all(map(self.is_fused, attention)):
+            self.layouts = {layout: layout.suited_to(self.provider) for layout in layouts}
 
     def is_fused(self, block: blocks.Attention) -> bool:
         provider = self.provider
-        honoured = (provider.windows or not block.window) and (provider.soft_caps or not block.cap)
+        features = (provider.windows, block.window), (provider.soft_caps, block.cap), (provider.sinks, block.has_sinks)
+        honoured = all(has or not needs for has, needs in (*features, (provider.shared_caches, block.borrows)))
+        honoured &= block.head_size <= (provider.max_head_size or block.head_size)
         return honoured and not block.head_size % 8 and (self.half or provider.float32_attention)
 
     def last_token(self, block: blocks.LastToken, x: Value, tokens: Value, mask: Value) -> list[Value] | None:
@@ -155,6 +180,12 @@ class _Fuser:
     def gelu(self, _: blocks.GeluTanh, x: Value) -> list[Value]:
         return [self.e(f"{MICROSOFT}::FastGelu", x)]
 
+    def experts(self, block: Experts, *operands: Value) -> list[Value] | None:
+        return block.fused(self.e, *operands) if self.provider.experts else None
+
+    def recurrent(self, block: CausalConv | DeltaRule, *operands: Value) -> list[Value] | None:
+        return block.fused(self.e, *operands) if self.provider.recurrent else None
+
 
 def fuse(model: ir.Model, provider: Provider, *, half: bool, in_place: bool, skip: set[type]) -> Counter[str]:
     """Fuse every intact block whose kind is not in `skip`, and count the blocks that had been changed.
@@ -165,22 +196,25 @@ def fuse(model: ir.Model, provider: Provider, *, half: bool, in_place: bool, ski
     remove_uploads(model)
     tagged = [(node, block) for node in model.graph.all_nodes() if (block := blocks.block_of(node))]
     attention = [(node, block) for node, block in tagged if isinstance(block, blocks.Attention)]
+    caches = [value for value in model.graph.inputs if state_output(value.name) and not is_recurrent(value.name)]
     in_place = (
         in_place
         and blocks.Attention not in skip
-        and len(attention) == sum(bool(state_output(value.name)) for value in model.graph.inputs) // 2 > 0
+        and sum(not block.borrows for _, block in attention) == len(caches) // 2 > 0
         and all(node.graph is model.graph and match(block, node) for node, block in attention)
     )
     fuser = _Fuser(model, provider, half, in_place)
-    if in_place and all(fuser.is_fused(block) for _, block in attention):  # GenAI gives every layer's cache one shape
-        first = attention[0][1]
-        fuser.widened = HeadLayout(first.heads, first.kv_heads, first.head_size).suited_to(provider)
+    if in_place:
+        fuser.lay_out([block for _, block in attention])
     methods = {
         blocks.Norm: fuser.norm,
         blocks.Rotary: fuser.rotary,
         blocks.Attention: fuser.attention,
         blocks.LastToken: fuser.last_token,
         blocks.GeluTanh: fuser.gelu,
+        Experts: fuser.experts,
+        CausalConv: fuser.recurrent,
+        DeltaRule: fuser.recurrent,
     }
     changed: Counter[str] = Counter()
     for node, block in tagged:
@@ -195,8 +229,8 @@ def fuse(model: ir.Model, provider: Provider, *, half: bool, in_place: bool, ski
         for old, new in zip(found.results, results, strict=True) if results else ():
             replace(old, new)
     prune(model.graph)
-    if fuser.widened:
-        fuser.widened.reshape_caches(model.graph)
+    if fuser.layouts:
+        next(iter(fuser.layouts.values())).reshape_caches(model.graph)
     if in_place:
         model.metadata_props[IN_PLACE] = "1"
         model.graph.inputs[:] = [value for value in model.graph.inputs if value.name != POSITIONS or value.uses()]

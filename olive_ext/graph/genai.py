@@ -5,8 +5,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from olive_ext.description import Decoder
-from olive_ext.formats.derive import state_output
+from olive_ext.description import Decoder, SelfAttention, ShortConv
+from olive_ext.formats.derive import is_recurrent, state_output
 from olive_ext.formats.memory import USUAL_CONTEXT
 from olive_ext.formats.spec import CAPTURABLE, IN_PLACE, INPUTS_EMBEDS, USE_CACHE_BRANCH, WITHOUT_ARENA
 from olive_ext.graph.merge import takes_past
@@ -14,17 +14,21 @@ from olive_ext.providers import webgpu
 from olive_ext.providers.table import WEBGPU, Provider
 
 _KEY = "olive_ext.decoder"
+_CONV_STATE = "past_key_values.%d.conv_state"
 
 
 def record_decoder(model: ir.Model, decoder: Decoder, token_ids: dict[str, Any]) -> None:
-    attention = decoder.layers[0].mixer
-    sizes = {
+    attention = decoder.attentions[0]
+    sizes: dict[str, Any] = {
         "head_size": attention.head_size,
         "hidden_size": decoder.hidden,
         "num_attention_heads": attention.heads,
         "num_key_value_heads": attention.kv_heads,
         "num_hidden_layers": len(decoder.layers),
     }
+    if taps := next((layer.mixer.taps for layer in decoder.layers if isinstance(layer.mixer, ShortConv)), None):
+        types = ["full_attention" if isinstance(layer.mixer, SelfAttention) else "conv" for layer in decoder.layers]
+        sizes |= {"layer_types": types, "conv_cache_size": taps - 1}
     section = {"type": decoder.genai_type, "context_length": decoder.context, "vocab_size": decoder.vocab}
     model.metadata_props[_KEY] = json.dumps({**section, **token_ids, "decoder": sizes})
 
@@ -41,10 +45,11 @@ def genai_config(model: ir.Model, filename: str, provider: Provider) -> dict[str
         return None
     settings = webgpu.settings(capture=CAPTURABLE in model.metadata_props) if provider is WEBGPU else {}
     options: dict[str, Any] = {"provider_options": [{provider.kind: settings}] if provider.is_gpu else []}
-    cache = next(value.shape for value in model.graph.inputs if state_output(value.name))
+    caches = [value for value in model.graph.inputs if state_output(value.name) and not is_recurrent(value.name)]
+    cache = caches[0].shape
     assert cache is not None
-    in_place, layers = IN_PLACE in model.metadata_props, section["decoder"]["num_hidden_layers"]
-    fused = sum(node.op_type == "GroupQueryAttention" for node in model.graph) == layers
+    in_place = IN_PLACE in model.metadata_props
+    fused = sum(node.op_type == "GroupQueryAttention" for node in model.graph) == len(caches) // 2
     # Without the arena each generator's decoding buffer is kept. It is small only where attention is one kernel.
     if provider.compiles_steps and fused and cache[3] in provider.fused_head_sizes:
         options |= WITHOUT_ARENA
@@ -52,5 +57,8 @@ def genai_config(model: ir.Model, filename: str, provider: Provider) -> dict[str
     section["decoder"] |= {"filename": filename, "session_options": options}
     if any(value.name == INPUTS_EMBEDS for value in model.graph.inputs):
         section["decoder"]["inputs"] = {INPUTS_EMBEDS: INPUTS_EMBEDS}
+    if "conv_cache_size" in section["decoder"]:
+        section["decoder"].setdefault("inputs", {})["past_conv_names"] = _CONV_STATE
+        section["decoder"]["outputs"] = {"present_conv_names": state_output(_CONV_STATE)}
     search = {"max_length": min(section["context_length"], USUAL_CONTEXT), "past_present_share_buffer": in_place}
     return {"model": section, "search": search}

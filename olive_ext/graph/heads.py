@@ -1,4 +1,4 @@
-"""Widens narrow attention heads, for a provider whose attention is one kernel only at some head sizes.
+"""Widens attention heads, for a provider whose attention is one kernel only at some sizes, or whose caches are alike.
 
 At a head size of 64, DirectML copies the whole cache in 15 to 110 dispatches for every layer and token; from 80 to 128
 it takes 3. So two key and value heads are stored side by side as one. A query is filled with zeros where the other's
@@ -6,12 +6,14 @@ keys lie, which leaves its scores as they were, and the other's values are dropp
 size. An odd number of heads is padded with zeros instead.
 """
 
+import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
-from olive_ext.formats.derive import state_output
+from olive_ext.formats.derive import is_recurrent, state_output
 from olive_ext.graph.emit import Emitter
 from olive_ext.providers.table import Provider
 
@@ -25,6 +27,20 @@ class HeadLayout:
     head_size: int
     joined: int = 1
     padding: int = 0
+    copies: int = 1
+
+    @property
+    def stored_heads(self) -> int:
+        return self.kv_heads // self.joined * self.copies
+
+    @property
+    def stored_size(self) -> int:
+        return self.joined * self.head_size + self.padding
+
+    def widened_to(self, size: int) -> "HeadLayout":
+        count, rest = divmod(size, self.head_size)
+        joins = not rest and not self.kv_heads % count
+        return replace(self, joined=count) if joins else replace(self, padding=size - self.head_size)
 
     def suited_to(self, provider: Provider) -> "HeadLayout":
         sizes, own = provider.fused_head_sizes, self.head_size
@@ -45,6 +61,15 @@ class HeadLayout:
         by_head = e("Reshape", x, [0, 0, -1, self.head_size])
         return e("Reshape", e("Pad", by_head, [*[0] * 7, self.padding]), [0, 0, -1])
 
+    def stored(self, e: Emitter, x: ir.Value) -> ir.Value:
+        """Keys or values."""
+        if self.copies == 1:
+            return self.padded(e, x)
+        features = np.arange(self.kv_heads // self.joined * self.stored_size, dtype=np.int32)
+        return e(
+            "Gather", self.padded(e, x), features.reshape(-1, self.stored_size).repeat(self.copies, 0).ravel(), axis=2
+        )
+
     def query(self, e: Emitter, x: ir.Value) -> ir.Value:
         if self.joined == 1:
             return self.padded(e, x)
@@ -61,11 +86,18 @@ class HeadLayout:
         names = {
             name
             for value in graph.inputs
-            if state_output(value.name)
+            if state_output(value.name) and not is_recurrent(value.name)
             for name in (value.name, state_output(value.name))
         }
         for value in (*graph.inputs, *graph.outputs):
             if value.name in names and value.shape is not None:
                 batch, _, length, _ = value.shape
-                size = self.joined * self.head_size + self.padding
-                value.shape = ir.Shape([batch, self.kv_heads // self.joined, length, size])
+                value.shape = ir.Shape([batch, self.stored_heads, length, self.stored_size])
+
+
+def made_alike(layouts: Collection[HeadLayout]) -> dict[HeadLayout, HeadLayout]:
+    """Each as stored in caches of one shape, which is all that GenAI 0.13.1 can allocate."""
+    size = max(layout.head_size for layout in layouts)
+    wide = {layout: layout.widened_to(size) for layout in layouts}
+    heads = math.lcm(*(one.stored_heads for one in wide.values()))
+    return {layout: replace(one, copies=heads // one.stored_heads) for layout, one in wide.items()}

@@ -16,6 +16,7 @@ _FUSED = {
     *("SkipLayerNormalization", "SkipSimplifiedLayerNormalization", "EmbedLayerNormalization", "GroupNorm"),
     *("Gelu", "FastGelu", "QuickGelu", "BiasGelu", "BiasSplitGelu", "BiasAdd", "BiasSoftmax", "SkipGroupNorm"),
     *("MatMulNBits", "FusedMatMul", "GemmFastGelu", "GatherBlockQuantized", "NhwcConv", "GatedRelativePositionBias"),
+    *("MoE", "QMoE", "LinearAttention", "CausalConvWithState"),
 }
 _FIXED_OUTPUTS = {
     ("EmbedLayerNormalization", 1): DataType.INT32,

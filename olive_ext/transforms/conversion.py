@@ -16,6 +16,7 @@ from olive_ext.formats.spec import INPUTS_EMBEDS
 from olive_ext.graph.decoder import OPSET, build_decoder
 from olive_ext.graph.genai import record_decoder
 from olive_ext.graph.precision import HalfPolicy, to_float16
+from olive_ext.graph.support import check_support
 from olive_ext.transforms.base import SINGLE, Context, LazyModel, Transform
 
 PAIR = ("decoder_model", "decoder_with_past_model")
@@ -75,6 +76,7 @@ class StreamingOnnxConversion(Transform):
     def _build(self, checkpoint: Checkpoint, companions: dict[str, Companion], context: Context) -> dict[str, ir.Model]:
         config, source = checkpoint.config, checkpoint.repository.name
         decoder = describe(config, f"The config of {source}", self.ignore_config_keys)
+        context.notes += check_support(decoder, context.provider, source)
         weights = bind(decoder, config["model_type"], checkpoint.tensors, source)
         graphs = {}
         for name, has_past in zip(PAIR, (False, True), strict=True) if self.decoder_pair else [(SINGLE, True)]:
@@ -86,6 +88,7 @@ class StreamingOnnxConversion(Transform):
                 all_logits=self.all_logits,
                 prefix=self.inputs_embeds,
                 centres_keys=context.provider.centres_keys,
+                dense_experts=not context.provider.experts,
             )
             record_decoder(graphs[name], decoder, special_tokens(checkpoint, companions, decoder.vocab))
         return graphs

@@ -15,7 +15,7 @@ from olive_ext.checkpoints.families import FAMILIES
 from olive_ext.checkpoints.rope import ROPE_TYPES
 from support import checkpoints, decoding
 from support.decoding import logit_error
-from support.families import CASES, TRAINED, long_rope, rope
+from support.families import CASES, HYBRIDS, TRAINED, long_rope, rope
 from support.workflows import CONVERT, HALF, OPTIMIZE, build, run
 
 
@@ -25,22 +25,26 @@ def test_logits_and_generation_match_transformers(case, tmp_path):
     made = checkpoints.make(tmp_path / "source", model_type, **settings)
     assert logit_error(build(made.path, CONVERT, output="plain"), made.model) < 1e-4
     assert logit_error(run("llama_v2_cpu_fp32", made.path, "cpu"), made.model) < 1e-4
-    assert logit_error(build(made.path, CONVERT, OPTIMIZE, provider="Dml", output="dml32"), made.model) < 1e-4
-    assert logit_error(run("llama_v2_dml_fp16", made.path, "dml16"), made.model) < 2e-2
+    folders = ["plain", "cpu"]
+    if case not in HYBRIDS:
+        folders.append(build(made.path, CONVERT, OPTIMIZE, provider="Dml", output="dml32"))
+        assert logit_error("dml32", made.model) < 1e-4
+        assert logit_error(run("llama_v2_dml_fp16", made.path, "dml16"), made.model) < 2e-2
     assert logit_error(build(made.path, CONVERT, HALF, provider="CUDA", output="cuda16"), made.model) < 2e-2
     if "longrope" in case:
         return  # the switch has tests of its own
-    assert logit_error("dml32", made.model, buffer=32) < 1e-4
+    for folder in folders[1:]:
+        assert logit_error(folder, made.model, buffer=32) < 1e-4
     prompt = decoding.tokens()[0, : decoding.PROMPT]
     expected = decoding.torch_tokens(made.model, prompt, 12)
-    for folder in ("plain", "cpu", "dml32"):
+    for folder in folders:
         assert decoding.without_end(decoding.genai_tokens(folder, prompt, 12)) == expected, folder
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_int4_workflows_and_tokenizer(case, tmp_path):
     made = checkpoints.make(tmp_path / "source", CASES[case][0], **CASES[case][1])
-    for workflow in ("llama_v2_cpu", "llama_v2_dml", "llama_v2_cuda"):
+    for workflow in ("llama_v2_cpu", "llama_v2_cuda", *(["llama_v2_dml"] * (case not in HYBRIDS))):
         ids = decoding.tokens()
         found, expected = (
             decoding.onnx_logits(run(workflow, made.path, workflow), ids),
@@ -85,8 +89,9 @@ def test_random_config_combinations(seed, tmp_path):
 
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_defaults_are_those_of_transformers(model_type):
+    checkpoints.skip_if_unknown(model_type)
     # Granite 4's defaults call for layers that the builder lacks.
-    bare = {"layer_types": ["attention"] * 32, "num_local_experts": 0} if model_type == "granitemoehybrid" else {}
+    bare = {"layer_types": ["attention"] * 32} if model_type == "granitemoehybrid" else {}
     full = json.loads(transformers.AutoConfig.for_model(model_type, **bare).to_json_string())
     assert describe({"model_type": model_type, **bare}, "bare") == describe(full, "full")
 

@@ -80,16 +80,27 @@ def randomize(model, seed=0):
     """Weights large enough for a wrong RoPE or cap to show, with norms and biases that are not trivial."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
+        scalars = [pair for pair in model.named_buffers() if pair[0].endswith("layer_scalar")]
+        for name, parameter in (*model.named_parameters(), *scalars):
             noise = torch.randn(parameter.shape, generator=generator)
-            if parameter.ndim == 1:
+            if name.endswith(("A_log", "dt_bias", "sinks")):  # which transformers draws without our seed
+                parameter.copy_(noise - 1)
+            elif name.endswith("gate_up_proj_bias"):  # so that gpt-oss clips some
+                parameter.copy_(4 * noise)
+            elif parameter.ndim == 1:
                 parameter.add_(0.25 * noise)
             else:
                 parameter.copy_(noise * (1.5 if "q_proj" in name else 1) / parameter.shape[-1] ** 0.5)
     return model.eval()
 
 
+def skip_if_unknown(model_type):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {model_type}")
+
+
 def make(path, model_type, dtype=torch.float32, seed=0, save=None, **settings):
+    skip_if_unknown(model_type)
     config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(SIZES | settings)))
     model = randomize(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"), seed)
     model.to(dtype).save_pretrained(path, **(save or {}))

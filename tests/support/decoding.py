@@ -57,7 +57,10 @@ class Stepper:
         self.session, self.buffer, self.seen = session(path), buffer, np.zeros((batch, 0), np.int64)
         self.inputs = {value.name: value for value in self.session.get_inputs()}
         self.cache = {
-            name: np.zeros((batch, v.shape[1], buffer, v.shape[3]), np.float16 if "16" in v.type else np.float32)
+            name: np.zeros(
+                (batch, *(size if isinstance(size, int) else buffer for size in v.shape[1:])),
+                np.float16 if "16" in v.type else np.float32,
+            )
             for name, v in self.inputs.items()
             if name.startswith("past")
         }

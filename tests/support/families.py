@@ -14,7 +14,15 @@ TRAINED = {"original_max_position_embeddings": 16}
 GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 5}
 DENSE_GRANITE = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "num_experts_per_tok": 0}
 DENSE_GRANITE |= {"shared_intermediate_size": 80, "mamba_n_heads": 8, "attention_multiplier": 0.2}
-
+GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 5, "final_logit_softcapping": 3.0}
+GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"]}
+SHARED_CACHES = {"num_hidden_layers": 4, "layer_types": GEMMA4["layer_types"] * 2, "num_kv_shared_layers": 2}
+SHARED_CACHES |= {"use_double_wide_mlp": True, "vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 32}
+MINISTRAL3 = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 4}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+QWEN35 = {"head_dim": 64, "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+QWEN35 |= {"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 32}
 
 CASES = {
     "llama": ("llama", {}),
@@ -50,4 +58,20 @@ CASES = {
     ),
     "granite4": ("granitemoehybrid", DENSE_GRANITE | {"position_embedding_type": "rope", "residual_multiplier": 0.5}),
     "smollm3": ("smollm3", {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 5}),
+    "ministral3": ("ministral3", {"head_dim": 32, "rope_parameters": MINISTRAL3 | {"llama_4_scaling_beta": 0.5}}),
+    "olmo2": ("olmo2", {}),
+    "olmo3": (
+        "olmo3",
+        {"sliding_window": 5, "layer_types": GEMMA4["layer_types"]} | rope("yarn", factor=4.0, **TRAINED),
+    ),
+    "gemma4": ("gemma4_text", GEMMA4 | SHARED_CACHES),
+    "gemma4-unified": ("gemma4_unified_text", GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
+    "mixtral": ("mixtral", EXPERTS | {"sliding_window": 5}),
+    "qwen3-moe": ("qwen3_moe", QWEN_EXPERTS | {"head_dim": 32, "mlp_only_layers": [0]}),
+    "granite-moe": ("granitemoe", EXPERTS | {"residual_multiplier": 0.22, "attention_multiplier": 0.1}),
+    "gpt-oss": ("gpt_oss", EXPERTS | {"head_dim": 32, "sliding_window": 5} | rope("yarn", factor=4.0, **TRAINED)),
+    "qwen3.5": ("qwen3_5_text", QWEN35),
+    "qwen3.5-moe": ("qwen3_5_moe_text", QWEN35 | QWEN_EXPERTS | {"shared_expert_intermediate_size": 64}),
+    "lfm2": ("lfm2", {"full_attn_idxs": [1], "conv_bias": True, "block_multiple_of": 32}),
 }
+HYBRIDS = ("qwen3.5", "qwen3.5-moe", "lfm2")

@@ -1,0 +1,81 @@
+"""The part of a layer that works on each token alone, for each kind of it."""
+
+import numpy as np
+from onnx_ir import Value
+
+from olive_ext.description import GatedMlp, MixtureOfExperts, Mlp
+from olive_ext.graph.emit import EXACT
+from olive_ext.graph.experts import Experts
+from olive_ext.graph.modules import Modules, activate
+from olive_ext.weights.layout import joined, reshaped, row_range
+from olive_ext.weights.stack import alternating
+
+_HEADROOM = 64
+
+
+def _gated(m: Modules, module: str, kind: GatedMlp, x: Value, headroom: int | None = _HEADROOM) -> Value:
+    gate, up = m.linear(f"{module}.gate_proj", x), m.linear(f"{module}.up_proj", x)
+    e = m.enter(module)
+    return m.linear(f"{module}.down_proj", e("Mul", activate(e, kind.activation, gate), up), headroom)
+
+
+def _stacked_experts(m: Modules, module: str, block: Experts, x: Value, scores: Value) -> Value:
+    e, weights, operands = m.enter(module), m.weights, []
+    gate, up, down = (f"{module}.{name}_proj" for name in ("gate", "up", "down"))
+    weights[f"{module}.gate_up_proj"] = alternating(weights[f"{gate}.weight"], weights[f"{up}.weight"])
+    weights[down] = weights[f"{down}.weight"]
+    if block.has_biases:
+        columns = (reshaped(bias, (bias.size, 1)) for bias in (weights[f"{gate}.bias"], weights[f"{up}.bias"]))
+        both = alternating(*columns)
+        weights[f"{module}.gate_up_proj_bias"] = reshaped(both, (block.count, both.size // block.count))
+        weights[f"{down}_bias"] = weights[f"{down}.bias"]
+    for name in (f"{module}.gate_up_proj", down):
+        operands += [m.weight(name), m.weight(f"{name}_bias") if block.has_biases else None]
+    return block(e, x, e("Reshape", scores, [-1, block.count]), *operands)[0]
+
+
+def _dense_experts(m: Modules, module: str, block: Experts, x: Value, scores: Value) -> Value:
+    """All experts side by side, as one wide MLP in which the features of those not chosen are set to zero."""
+    weights, down, hidden = m.weights, f"{module}.down_proj", block.hidden
+    for name in (f"{module}.{part}_proj" for part in ("gate", "up")):
+        weights[f"{name}.weight"] = reshaped(stack := weights[f"{name}.weight"], (stack.height, hidden))
+        if block.has_biases:
+            weights[f"{name}.bias"] = reshaped(weights[f"{name}.bias"], (stack.height,))
+    stack = weights[f"{down}.weight"]
+    weights[f"{down}.weight"] = joined(
+        [row_range(stack, top, top + hidden) for top in range(0, stack.height, hidden)], 1
+    )
+    bias = m.weight(f"{down}.bias") if block.has_biases else None
+    weights.pop(f"{down}.bias", None)
+    gate, up = m.linear(f"{module}.gate_proj", x), m.linear(f"{module}.up_proj", x)
+    e = m.enter(module)
+    shares, (gate, up) = block.shares(e, scores), block.factors(e, gate, up)
+    by_feature = e("Expand", e("Unsqueeze", shares, [3]), np.array([1, 1, 1, stack.width]))
+    y = m.linear(down, e("Mul", e("Mul", gate, e("Reshape", by_feature, [0, 0, -1])), up), _HEADROOM)
+    if bias is None:
+        return y
+    with e.marked(EXACT):
+        return e("Add", y, e("MatMul", shares, bias))
+
+
+def _experts(m: Modules, module: str, kind: MixtureOfExperts, x: Value) -> Value:
+    has_biases = f"{module}.experts.down_proj.bias" in m.weights
+    swiglu = kind.alpha, kind.beta, kind.limit
+    block = Experts(kind.count, kind.chosen, m.decoder.hidden, kind.normalized, *swiglu, has_biases)
+    build = _dense_experts if m.dense_experts else _stacked_experts
+    y = build(m, f"{module}.experts", block, x, m.exact_linear(f"{module}.router", x))
+    if kind.shared is None:
+        return y
+    shared = _gated(m, f"{module}.shared_expert", kind.shared, x, headroom=None)
+    if kind.gates_shared:
+        shared = m.e("Mul", shared, m.e("Sigmoid", m.exact_linear(f"{module}.shared_expert_gate", x)))
+    return m.enter(module)("Add", y, shared)
+
+
+def feed_forward(m: Modules, index: int, kind: Mlp, x: Value) -> Value:
+    module = f"model.layers.{index}.mlp"
+    match kind:
+        case GatedMlp():
+            return _gated(m, module, kind, x)
+        case MixtureOfExperts():
+            return _experts(m, module, kind, x)
