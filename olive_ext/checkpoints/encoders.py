@@ -8,7 +8,8 @@ from typing import Any
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from olive_ext.checkpoints.config import Config
-from olive_ext.checkpoints.describe import MAX_LAYERS, check_tensor, refuse_mismatch
+from olive_ext.checkpoints.describe import MAX_LAYERS, refuse_mismatch
+from olive_ext.checkpoints.tensors import check_tensor
 from olive_ext.encoder_description import Encoder
 from olive_ext.errors import OliveExtError
 from olive_ext.weights.recipe import Recipe

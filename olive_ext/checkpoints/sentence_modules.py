@@ -9,9 +9,10 @@ from pydantic import BaseModel, PositiveInt, TypeAdapter, ValidationError
 
 from olive_ext.checkpoints.checkpoint import Checkpoint
 from olive_ext.checkpoints.config import Config
-from olive_ext.checkpoints.describe import check_tensor, refuse_mismatch
+from olive_ext.checkpoints.describe import refuse_mismatch
 from olive_ext.checkpoints.repository import LocalRepository, Repository, check_header_size
 from olive_ext.checkpoints.safetensors import read_safetensors
+from olive_ext.checkpoints.tensors import check_tensor
 from olive_ext.checkpoints.torch_archive import read_torch_archive
 from olive_ext.common.documents import decode_text, describe_invalid
 from olive_ext.encoder_description import Dense, LayerNorm, Normalize, Pooling, PoolingMode, VectorLayer

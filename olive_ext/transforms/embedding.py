@@ -23,6 +23,7 @@ from olive_ext.graph.embedding.encoder import build_encoder
 from olive_ext.graph.embedding.pooling import add_pooling
 from olive_ext.graph.overflow import scale_stream
 from olive_ext.graph.precision import HalfPolicy, to_float16
+from olive_ext.graph.support import check_support
 from olive_ext.transforms.base import SINGLE, Context, LazyModel, Transform
 
 _UNSAID_CONTEXT = 512
@@ -69,7 +70,7 @@ class StreamingEmbeddingBuilder(Transform):
             raise OliveExtError(f"{repository.name} has no tokenizer. Copy its files there.")
         if body.precision == "float16":
             if context.provider.scales_stream:
-                scale_stream(body.model.graph)
+                scale_stream(body.model.graph, narrow_norms=context.provider.narrow_norms)
             to_float16(body.model, HalfPolicy(keeps_io=lambda _: True))
         add_pooling(body.model.graph, modules.pooling, modules.layers, modules.weights, modules.dimensions)
 
@@ -105,6 +106,7 @@ class StreamingEmbeddingBuilder(Transform):
             checkpoint = read_checkpoint(repository, context.comparer, checkpoint.adapter, "text-generation")
             if checkpoint.has_builder:
                 decoder, tensors = describe(checkpoint.config, name, self.ignore_config_keys), checkpoint.tensors
+                context.notes += check_support(decoder, provider, repository.name)
                 unused_head = {HEAD: tensors[EMBEDDING]} if EMBEDDING in tensors else {}
                 weights = bind(decoder, kind, tensors | unused_head, repository.name)
                 body = decoder_body(decoder, weights, provider, half=precision == "float16")

@@ -16,6 +16,8 @@ from support.workflows import run
 def provider():
     if os.environ.get("OLIVE_EXT_TEST_DIRECTML"):
         return DIRECTML
+    if os.environ.get("OLIVE_EXT_TEST_WEBGPU"):
+        return WEBGPU
     for candidate in (DIRECTML, WEBGPU):
         try:
             return located(Device(candidate)).provider

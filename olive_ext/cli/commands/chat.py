@@ -4,6 +4,7 @@ import re
 from contextlib import closing, nullcontext
 from typing import TYPE_CHECKING
 
+from olive_ext.cli.answer_options import JsonSchema, MinP, TemplateArgs, Thinking, answer_options_of
 from olive_ext.cli.options import (
     BadWords,
     Built,
@@ -42,7 +43,7 @@ def _answer(chat: "Chat", text: str) -> None:
     from olive_ext.cli.answers import figures_of, print_stream
 
     forgotten = chat.forgotten
-    with closing(chat.send(text)) as answer:
+    with closing(chat.parts(text)) as answer:
         print_stream(answer)
     assert chat.last is not None
     remark(figures_of(chat.last) + (" The oldest turns no longer fit." if chat.forgotten > forgotten else ""))
@@ -98,10 +99,14 @@ def chat(
     temperature: Temperature = None,
     top_k: TopK = None,
     top_p: TopP = None,
+    min_p: MinP = None,
     repetition_penalty: Repetition = None,
     seed: Seed = None,
     stop_words: StopWords = None,
     bad_words: BadWords = None,
+    thinking: Thinking = None,
+    template_args: TemplateArgs = None,
+    json_schema: JsonSchema = None,
     provider: ProviderName = None,
     device_id: DeviceId = None,
     devices: Devices = None,
@@ -111,4 +116,5 @@ def chat(
 
     Example: olive-ext chat out --temperature 0.7
     """
-    hold_chat(folder, system, placing_of(locals()) | {"context": context}, sampling_of(locals()))
+    sampling = sampling_of(locals()) | answer_options_of(locals())
+    hold_chat(folder, system, placing_of(locals()) | {"context": context}, sampling)

@@ -8,12 +8,13 @@ from onnx_ir import DataType, Value
 from olive_ext.description import Decoder
 from olive_ext.graph import blocks
 from olive_ext.graph.blocks import length, steps
-from olive_ext.graph.decoder import POSITIONS, build_decoder
+from olive_ext.graph.decoder import build_decoder
 from olive_ext.graph.embedding.modules import TOKEN_AXES, set_result, token_input
 from olive_ext.graph.emit import MICROSOFT, Emitter, prune, replace
 from olive_ext.graph.fuse import fuse
 from olive_ext.graph.genai import record_decoder
 from olive_ext.graph.match import match
+from olive_ext.graph.modules import POSITIONS
 from olive_ext.providers.table import Provider
 from olive_ext.weights.recipe import Recipe
 
@@ -39,6 +40,7 @@ def _attend_without_cache(graph: ir.Graph, provider: Provider, *, half: bool) ->
         if not isinstance(block := blocks.block_of(node), blocks.Attention) or not (found := match(block, node)):
             continue
         honoured = (provider.windows or not block.window) and (provider.soft_caps or not block.cap)
+        honoured &= not (block.has_sinks or block.borrows) and block.head_size <= (provider.max_head_size or 1 << 30)
         if honoured and provider.separate_past and not block.head_size % 8 and (half or provider.float32_attention):
             fused = e.before(node).node(
                 f"{MICROSOFT}::GroupQueryAttention",
@@ -56,7 +58,9 @@ def _attend_without_cache(graph: ir.Graph, provider: Provider, *, half: bool) ->
 
 def decoder_body(decoder: Decoder, weights: Mapping[str, Recipe], provider: Provider, *, half: bool) -> ir.Model:
     """In float32, fused as it must be to run in float16 if `half`."""
-    model = build_decoder(decoder, weights, has_past=False, all_logits=True, prefix=False)
+    model = build_decoder(
+        decoder, weights, has_past=False, all_logits=True, prefix=False, dense_experts=not provider.experts
+    )
     graph = model.graph
     last_norm = next(node for node in reversed(graph) if isinstance(blocks.block_of(node), blocks.Norm))
     result = Emitter(graph)("Identity", last_norm.outputs[0])
