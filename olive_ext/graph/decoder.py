@@ -13,7 +13,6 @@ from olive_ext.graph.blocks import LastToken, length, soft_cap, steps
 from olive_ext.graph.emit import WIDE
 from olive_ext.graph.mixers import mix
 from olive_ext.graph.mlps import feed_forward
-from olive_ext.graph.modules import POSITIONS as POSITIONS
 from olive_ext.graph.modules import Modules, Shape, activate, declare
 from olive_ext.weights.layout import Window
 from olive_ext.weights.recipe import Recipe, bands

@@ -46,6 +46,14 @@ def cache_lengths(e: Emitter, mask: Value) -> list[Value]:
     return e.shared("lengths", make)
 
 
+def fuses_attention(block: blocks.Attention, provider: Provider, half: bool) -> bool:
+    """Whether the provider's GroupQueryAttention honours all that the block asks for."""
+    features = (provider.windows, block.window), (provider.soft_caps, block.cap), (provider.sinks, block.has_sinks)
+    honoured = all(has or not needs for has, needs in (*features, (provider.shared_caches, block.borrows)))
+    fits = not block.head_size % 8 and block.head_size <= (provider.max_head_size or block.head_size)
+    return honoured and fits and (half or provider.float32_attention)
+
+
 def _layout(block: blocks.Attention) -> HeadLayout:
     return HeadLayout(block.heads, block.kv_heads, block.head_size)
 
@@ -165,11 +173,7 @@ class _Fuser:
             self.layouts = {layout: layout.suited_to(self.provider) for layout in layouts}
 
     def is_fused(self, block: blocks.Attention) -> bool:
-        provider = self.provider
-        features = (provider.windows, block.window), (provider.soft_caps, block.cap), (provider.sinks, block.has_sinks)
-        honoured = all(has or not needs for has, needs in (*features, (provider.shared_caches, block.borrows)))
-        honoured &= block.head_size <= (provider.max_head_size or block.head_size)
-        return honoured and not block.head_size % 8 and (self.half or provider.float32_attention)
+        return fuses_attention(block, self.provider, self.half)
 
     def last_token(self, block: blocks.LastToken, x: Value, tokens: Value, mask: Value) -> list[Value] | None:
         if not self.in_place:

@@ -9,7 +9,7 @@ from olive_ext.description import DeltaNet, Mixer, SelfAttention, ShortConv
 from olive_ext.graph.blocks import Attention, Rotary, length, shape_of
 from olive_ext.graph.emit import EXACT, WIDE
 from olive_ext.graph.modules import Modules, Shape, activate
-from olive_ext.graph.recurrent import CausalConv, DeltaRule
+from olive_ext.graph.recurrent import DELTA_STATE, CausalConv, DeltaRule
 from olive_ext.graph.rope import rotary_operands, rotated_bias_offset
 from olive_ext.weights.layout import reshaped, row_range
 from olive_ext.weights.recipe import InMemory
@@ -134,12 +134,12 @@ def _delta_net(m: Modules, index: int, kind: DeltaNet, x: Value) -> Value:
     query, key = m.split(both, keys, keys)
     rate, step = (m.exact_linear(f"{module}.in_proj_{name}", x) for name in "ba")
     shape: Shape = [kind.value_heads, size, kind.value_size]
-    with m.enter(module).marked(WIDE):  # float16 would round a slow decay away
+    with m.enter(module).marked(WIDE):
         step = e("Softplus", e("Add", step, m.weight(f"{module}.dt_bias")))
         decay = e("Mul", step, e("Neg", e("Exp", m.weight(f"{module}.A_log"))))
-        operands = query, key, value, _state(m, index, "recurrent_state", shape), decay, e("Sigmoid", rate)
+        operands = query, key, value, _state(m, index, DELTA_STATE, shape), decay, e("Sigmoid", rate)
         y, state = DeltaRule(kind.key_heads, kind.value_heads, size, kind.value_size)(e, *operands)
-        m.present(index, "recurrent_state", state, shape)
+        m.present(index, DELTA_STATE, state, shape)
         y = m.norm_by_head(f"{module}.norm", y, kind.value_heads, offset=False)
     gate = activate(e, "silu", m.linear(f"{module}.in_proj_z", x))
     return m.linear(f"{module}.out_proj", e("Mul", gate, y), _HEADROOM)

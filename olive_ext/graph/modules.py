@@ -36,30 +36,9 @@ def activate(e: Emitter, activation: Activation, x: Value) -> Value:
             return e("Relu", x)
 
 
-class Modules:
-    def __init__(
-        self,
-        decoder: Decoder,
-        weights: Mapping[str, Recipe],
-        opset: int,
-        *,
-        has_past: bool,
-        centres_keys: bool,
-        dense_experts: bool,
-    ) -> None:
-        self.decoder, self.weights = decoder, dict(weights)
-        self.has_past, self.centres_keys, self.dense_experts = has_past, centres_keys, dense_experts
-        self.caches: dict[int, list[Value]] = {}
-        """Each layer's keys and values after this step."""
-        self.graph = ir.Graph([], [], nodes=[], opset_imports={"": opset}, name="decoder")
-        self.e = Emitter(self.graph)
-        self.tokens = self.input("input_ids", ir.DataType.INT64, ["batch_size", "sequence_length"])
-        self.mask = self.input("attention_mask", ir.DataType.INT64, ["batch_size", "total_sequence_length"])
-        self.positions = self.input(POSITIONS, ir.DataType.INT64, ["batch_size", "sequence_length"])
-
-    def input(self, name: str, dtype: ir.DataType, shape: Shape) -> Value:
-        self.graph.inputs.append(declare(Value(), name, dtype, shape))
-        return self.graph.inputs[-1]
+class WeightedGraph:
+    def __init__(self, graph: ir.Graph, weights: Mapping[str, Recipe]) -> None:
+        self.graph, self.weights, self.e = graph, dict(weights), Emitter(graph)
 
     def enter(self, module: str) -> Emitter:
         """Nodes are named after their module, as torch's exporter names them."""
@@ -72,17 +51,6 @@ class Modules:
     def weight(self, name: str) -> Value:
         return self.e.weight(name, self.recipe(name))
 
-    def past(self, layer: int, part: str, shape: Shape) -> Value | None:
-        name = f"past_key_values.{layer}.{part}"
-        return self.input(name, ir.DataType.FLOAT, ["batch_size", *shape]) if self.has_past else None
-
-    def present(self, layer: int, part: str, value: Value, shape: Shape) -> None:
-        name = state_output(f"past_key_values.{layer}.{part}")
-        self.graph.outputs.append(declare(value, name, ir.DataType.FLOAT, ["batch_size", *shape]))
-
-    def scaled(self, x: Value, factor: float) -> Value:
-        return x if factor == 1 else self.e("Mul", x, factor)
-
     def linear(self, module: str, x: Value, headroom: int | None = None) -> Value:
         e, bias = self.enter(module), f"{module}.bias"
         y = e("MatMul", x, e.weight(f"{module}.weight", transposed(self.recipe(f"{module}.weight"))))
@@ -94,6 +62,42 @@ class Modules:
             if last is not matmul:
                 last.metadata_props[WIDE] = "1"
         return y
+
+
+class Modules(WeightedGraph):
+    def __init__(
+        self,
+        decoder: Decoder,
+        weights: Mapping[str, Recipe],
+        opset: int,
+        *,
+        has_past: bool,
+        centres_keys: bool,
+        dense_experts: bool,
+    ) -> None:
+        super().__init__(ir.Graph([], [], nodes=[], opset_imports={"": opset}, name="decoder"), weights)
+        self.decoder = decoder
+        self.has_past, self.centres_keys, self.dense_experts = has_past, centres_keys, dense_experts
+        self.caches: dict[int, list[Value]] = {}
+        """Each layer's keys and values after this step."""
+        self.tokens = self.input("input_ids", ir.DataType.INT64, ["batch_size", "sequence_length"])
+        self.mask = self.input("attention_mask", ir.DataType.INT64, ["batch_size", "total_sequence_length"])
+        self.positions = self.input(POSITIONS, ir.DataType.INT64, ["batch_size", "sequence_length"])
+
+    def input(self, name: str, dtype: ir.DataType, shape: Shape) -> Value:
+        self.graph.inputs.append(declare(Value(), name, dtype, shape))
+        return self.graph.inputs[-1]
+
+    def past(self, layer: int, part: str, shape: Shape) -> Value | None:
+        name = f"past_key_values.{layer}.{part}"
+        return self.input(name, ir.DataType.FLOAT, ["batch_size", *shape]) if self.has_past else None
+
+    def present(self, layer: int, part: str, value: Value, shape: Shape) -> None:
+        name = state_output(f"past_key_values.{layer}.{part}")
+        self.graph.outputs.append(declare(value, name, ir.DataType.FLOAT, ["batch_size", *shape]))
+
+    def scaled(self, x: Value, factor: float) -> Value:
+        return x if factor == 1 else self.e("Mul", x, factor)
 
     def exact_linear(self, module: str, x: Value) -> Value:
         """For a small matrix that decides much, such as a router's."""

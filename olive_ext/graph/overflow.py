@@ -92,6 +92,8 @@ def scale_stream(graph: ir.Graph, *, narrow_norms: bool) -> None:
     start = sums[0].inputs[0] if sums else None
     if start is None or len(paths) < len(found) or not chained:
         return
+    if sums[-1].outputs[-1].uses():  # experts, which have no marked projection, add to the stream later
+        return
     if not all(node is sums[0] or _is_lone_norm(node) for node in start.consumers()):
         return
     e = Emitter(graph)

@@ -11,6 +11,7 @@ from onnx_ir.passes import common as ir_passes
 from olive_ext.graph.blocks import MASKED
 from olive_ext.graph.emit import WIDE, Emitter, operator_of, prune, recipe_of, subgraphs_of
 from olive_ext.graph.overflow import widen_stream
+from olive_ext.graph.recurrent import DELTA_STATE
 from olive_ext.graph.types import FLOATS, infer_types
 from olive_ext.weights.arrays import FLOAT16_MAX
 from olive_ext.weights.recipe import InMemory
@@ -83,7 +84,7 @@ class _Converter:
         if policy is None or not learned or node.op_type in policy.float32_ops or node.name in policy.float32_nodes:
             return DataType.FLOAT
         # Without the guard only fused norms narrow: an unfused one squares its input.
-        if WIDE in node.metadata_props and (policy.guard or not node.domain):
+        if WIDE in node.metadata_props and (policy.guard or not node.domain or node.op_type == "LinearAttention"):
             return DataType.FLOAT
         if any(value is not None and not isinstance(value.type, ir.TensorType) for value in node.inputs):
             return DataType.FLOAT
@@ -154,7 +155,8 @@ class _Converter:
 
 def _convert(model: ir.Model, policy: HalfPolicy | None) -> None:
     def io_type(name: str) -> DataType:
-        return DataType.FLOAT16 if policy and not policy.keeps_io(name) else DataType.FLOAT
+        is_wide = name.endswith(f".{DELTA_STATE}") or not policy or policy.keeps_io(name)
+        return DataType.FLOAT if is_wide else DataType.FLOAT16
 
     lift_constants(model)
     converter = _Converter(model, policy)

@@ -9,6 +9,9 @@ from onnx_ir import Value
 from olive_ext.graph.blocks import Block
 from olive_ext.graph.emit import MICROSOFT, Emitter
 
+DELTA_STATE = "recurrent_state"
+"""It stays float32 in a float16 model, where a slow decay would be rounded away."""
+
 
 @dataclass(frozen=True)
 class CausalConv(Block):

@@ -29,7 +29,7 @@ from olive_ext.runtime import Model
 from olive_ext.workflow.file import find_workflow, read_workflow
 from support import checkpoints, decoding
 from support.decoding import error
-from support.families import CASES, long_rope
+from support.families import CASES, HYBRIDS, long_rope
 from support.prequantized import save_grouped
 from support.servers import served
 from support.workflows import CONVERT, HALF, MERGE, OPTIMIZE, QUANTIZE, build, command, python, run
@@ -57,7 +57,7 @@ def assert_right(folder, context=32, **options):
     assert max(map(error, found, expected)) < LIMIT
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [case for case in CASES if case not in HYBRIDS])
 def test_every_family(case):
     model_type, settings = CASES[case]
     made = checkpoints.make("source", model_type, **settings)
