@@ -1,22 +1,29 @@
 """Prints answers as they come. Only the answer goes to standard output."""
 
 import io
+import json
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from olive_ext.common.console import remark
 from olive_ext.providers.table import CPU
+from olive_ext.runtime.answer_parser import Piece
 from olive_ext.runtime.generation import Generation
 from olive_ext.runtime.model import Model
 
+if TYPE_CHECKING:
+    from olive_ext.runtime.embedder import Embedder
 
-def announce(model: Model) -> None:
+
+def announce(model: "Model | Embedder") -> None:
     for fault in model.passed_over:
         remark(fault)
     remark(f"Running {model.folder.path} on {model.place}.")
     if (model.folder.spec.provider or CPU).is_gpu and all(device.provider is CPU for device in model.devices):
-        remark("It was built for a GPU. On the CPU, a build by llama_v2_cpu is many times faster.")
+        workflow = "llama_v2_cpu" if isinstance(model, Model) else "embeddings"
+        remark(f"It was built for a GPU. On the CPU, a build by {workflow} is many times faster.")
 
 
 def speak_unicode() -> None:
@@ -27,10 +34,20 @@ def speak_unicode() -> None:
                 stream.reconfigure(encoding=encoding)
 
 
-def print_stream(pieces: Iterable[str]) -> None:
+def print_stream(pieces: Iterable[Piece]) -> None:
+    """Reasoning goes to standard error, and each tool call is a line of JSON."""
+    thinking = written = False
     try:
-        for piece in pieces:
-            print(piece, end="", flush=True)
+        for text, reasoning, calls in pieces:
+            thinking |= bool(reasoning)
+            print(reasoning, end="", file=sys.stderr, flush=True)
+            if thinking and (text or calls):
+                thinking = False
+                remark("\n")
+            written |= bool(text)
+            for call in calls:
+                text, written = text + "\n" * written + json.dumps(call._asdict(), ensure_ascii=False), True
+            print(text, end="", flush=True)
     finally:
         print(flush=True)
 

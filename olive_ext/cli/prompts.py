@@ -12,11 +12,11 @@ from olive_ext.errors import OliveExtError
 _MAX_FILE = 64 * MIB
 
 
-def _from_file(name: str) -> str:
+def read_file(name: str) -> str:
     with open(sys.stdin.fileno() if name == "-" else Path(name).expanduser(), "rb", closefd=name != "-") as file:
         data = file.read(_MAX_FILE + 1)
     if len(data) > _MAX_FILE:
-        raise OliveExtError(f"{name} is larger than {format_size(_MAX_FILE)}, the limit for a prompt.")
+        raise OliveExtError(f"{name} is larger than {format_size(_MAX_FILE)}, the limit for a text file.")
     return decode_text(data, "Standard input" if name == "-" else name)
 
 
@@ -31,7 +31,7 @@ def read_prompt(text: str | None, file: str | None, ids: str | None, system: str
             raise OliveExtError(f"--token-ids takes whole numbers, such as 1,450,7483, and '{wrong}' is none.")
         return list(map(int, numbers))
     if file is not None:  # a space at the end may matter to a text that is continued
-        text = _from_file(file).rstrip("\n" if raw else None)
+        text = read_file(file).rstrip("\n" if raw else None)
     if not text:
         raise OliveExtError("The prompt is empty.")
     return text if system is None else [{"role": "system", "content": system}, {"role": "user", "content": text}]

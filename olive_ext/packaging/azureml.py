@@ -29,7 +29,8 @@ _README = """# An Azure ML online endpoint
     az ml online-endpoint invoke --name {name} --request-file request.json
 
 The endpoint's name must be unique in its region, and your subscription needs quota for the `instance_type`. Azure makes
-the key. A request has the fields of TensorRT-LLM's ensemble, without `stream`, and must end within 180 seconds.
+the key. A request has the fields of TensorRT-LLM's ensemble, or with `messages` those of OpenAI's chat completions. It
+cannot `stream`, and must end within 180 seconds.
 
 To try it on this machine, install what `conda.yml` lists and run the line below. It listens on every address.
 

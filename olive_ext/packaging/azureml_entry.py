@@ -15,7 +15,9 @@ from olive_ext.common.documents import parse_json
 from olive_ext.errors import OliveExtError
 from olive_ext.formats.manifest import Manifest
 from olive_ext.runtime.model import Model
+from olive_ext.serve.chat_completions import ChatCompletion, ChatReply
 from olive_ext.serve.ensemble import Ensemble
+from olive_ext.serve.fields import BadField
 from olive_ext.serve.service import load_for_serving
 
 _SECONDS = 175
@@ -36,20 +38,33 @@ def _refusal(error: object, status: int) -> Any:
 
 
 def run(raw: str) -> Any:
+    """A body with `messages` is a chat request of OpenAI's, and any other one of the ensemble's."""
     try:
-        fields = Ensemble.of(parse_json(raw.encode(errors="replace"), "The request's body")).whole()
-        generation = fields.prepare(_model)
+        given = parse_json(raw.encode(errors="replace"), "The request's body")
+        fields = ChatCompletion.of(given) if "messages" in given else Ensemble.of(given)
+        if fields.stream:
+            raise BadField("This endpoint cannot honour 'stream'.", "stream")
+        generations = [fields.prepare(_model)] if isinstance(fields, Ensemble) else fields.prepare(_model)
     except OliveExtError as error:
         return _refusal(error, 400)
-    _model.scheduler.waiting.append(generation)
-    timer = threading.Timer(_SECONDS, generation.cancel)
+
+    def cancel() -> None:
+        for generation in generations:
+            generation.cancel()
+
+    _model.scheduler.waiting.extend(generations)
+    timer = threading.Timer(_SECONDS, cancel)
     timer.start()
     try:
-        generation.wait()
+        reasons = [generation.wait().finish_reason for generation in generations]
     except OliveExtError as error:
         return _refusal(error, 500)
     finally:
         timer.cancel()
-    if generation.finish_reason == "cancelled":
+        cancel()
+    if "cancelled" in reasons:
         return _refusal(f"The answer was not finished in {_SECONDS} s. Lower 'max_tokens'.", 408)
-    return fields.reply(fields.outputs(generation))
+    if isinstance(fields, Ensemble):
+        return fields.reply(fields.outputs(generations[0]))
+    reply = ChatReply(fields, generations, fields.model or "model")
+    return reply.head | {"choices": list(reply.choices()), "usage": reply.usage()}

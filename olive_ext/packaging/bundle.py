@@ -13,7 +13,7 @@ from olive_ext.formats.manifest import MANIFEST, Manifest
 from olive_ext.formats.output_folder import OutputFolder
 from olive_ext.hardware.devices import Device
 from olive_ext.hardware.disk import disk_shortfalls
-from olive_ext.providers.table import CPU, CUDA, parse_provider
+from olive_ext.providers.table import CPU, CUDA, WEBGPU, parse_provider
 from olive_ext.runtime.devices import parse_device, placements
 from olive_ext.runtime.folder import TEMPLATE, TOKENIZER, BuiltModel, read_folder
 from olive_ext.runtime.tokenizer import Tokenizer
@@ -23,11 +23,20 @@ _RUNTIME = (
     *("__init__", "errors", "runtime/*", "providers/*"),
     *(f"common/{name}" for name in ("__init__", "console", "documents", "files", "privacy", "process", "units")),
     *(f"formats/{name}" for name in ("__init__", "configs", "manifest", "memory", "paths", "spec", "tokenizer")),
-    "formats/template",
-    *(f"hardware/{name}" for name in ("__init__", "devices", "gpus", "machine")),
+    *("formats/template", "formats/wire"),
+    *(f"hardware/{name}" for name in ("__init__", "devices", "gpus", "machine", "vulkan", "webgpu")),
     *(f"serve/{name}" for name in ("__init__", "ensemble", "fields", "service")),
+    *(f"serve/{name}" for name in ("chat_completions", "choices", "log_probs", "sampling_fields")),
 )
-_LIBRARIES = ("jinja2>=3.1.6,<4", "nvidia-ml-py", "psutil>=6", "pydantic>=2.8,<3", "tokenizers>=0.22,<1", "xxhash>=3")
+_LIBRARIES = (
+    "jinja2>=3.1.6,<4",
+    "llguidance>=1.5,<2",
+    "nvidia-ml-py",
+    "psutil>=6",
+    "pydantic>=2.8,<3",
+    "tokenizers>=0.22,<1",
+    "xxhash>=3",
+)
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,11 @@ class Bundle:
             raise OliveExtError(
                 "Triton and Azure ML run on Linux, which has no DirectML. Build with llama_v2_cuda or llama_v2_cpu, "
                 "or give --provider cuda to run this build there."
+            )
+        if WEBGPU in named:
+            raise OliveExtError(
+                "The images of Triton and Azure ML have no Vulkan driver for WebGPU. Build with llama_v2_cuda or "
+                "llama_v2_cpu."
             )
         return cls(folder, next(placements(folder, chosen, None, devices)))
 

@@ -54,7 +54,7 @@ class TritonPythonModel:
                 sender.send(_response(fields.outputs(generation, sent, count)), _FINAL)
             elif sender.is_cancelled():
                 generation.cancel()
-            elif fields.stream and generation.pieces[-1]:
+            elif fields.stream and generation.pieces[-1].text:
                 sender.send(_response(fields.outputs(generation, sent, count)))
                 sent = count
 

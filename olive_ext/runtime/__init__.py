@@ -1,12 +1,13 @@
-"""Runs built decoders. Nothing here imports torch, Olive or the passes."""
+"""Runs built models. Nothing here imports torch, Olive or the passes."""
 
+from importlib import import_module
 from typing import Any
+
+_HOMES = {"Chat": "model", "Embedder": "embedder", "Generation": "generation", "Model": "model"}
 
 
 def __getattr__(name: str) -> Any:
     """Imported on first use, so that a command which needs one module does not pay for all."""
-    if name not in ("Chat", "Generation", "Model"):
+    if name not in _HOMES:
         raise AttributeError(name)
-    from olive_ext.runtime import model
-
-    return getattr(model, name)
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

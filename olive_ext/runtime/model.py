@@ -1,24 +1,33 @@
 """The Python API: a loaded model, and a conversation with it."""
 
 from collections.abc import Generator, Sequence
+from contextlib import closing
+from functools import cached_property
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from olive_ext.errors import OliveExtError
+from olive_ext.formats.configs import GENERATION_CONFIG
 from olive_ext.hardware.machine import physical_cores
 from olive_ext.providers.table import CPU
+from olive_ext.runtime.answer_parser import Layout, Piece
 from olive_ext.runtime.batch_invariance import Padding, invariant_padding
+from olive_ext.runtime.chat_format import ChatFormat
 from olive_ext.runtime.devices import placements
 from olive_ext.runtime.folder import BuiltModel, read_folder
 from olive_ext.runtime.generation import Generation, Request
+from olive_ext.runtime.history import characters, checked_history
 from olive_ext.runtime.kv_cache import KvCache
 from olive_ext.runtime.loading import load
-from olive_ext.runtime.options import make_options
+from olive_ext.runtime.options import FOR_CHATS, Options, make_options, sampling_defaults, with_defaults
 from olive_ext.runtime.scheduler import Scheduler
 from olive_ext.runtime.tokenizer import Message, Tokenizer
+
+if TYPE_CHECKING:
+    from olive_ext.runtime.constraint import Grammars
 
 Prompt = str | Sequence[int] | Sequence[Message]
 DEFAULT_MAX_TOKENS = 1024
@@ -31,24 +40,41 @@ class TooLong(OliveExtError):
 
 
 def require_room(length: int, max_tokens: int | None, context: int, *, for_memory: bool = False) -> None:
-    if length + (max_tokens or 1) > context:
+    if length + (1 if max_tokens is None else max_tokens) > context:
         limit = "the free memory holds" if for_memory else "the context is"
         more = f" and {max_tokens} more are asked for" if max_tokens else ""
         raise TooLong(f"The prompt has {length} tokens{more}, but {limit} {context}.")
 
 
-def encode_prompt(prompt: Prompt, tokenizer: Tokenizer, context: int, *, raw: bool) -> tuple[list[int], bool]:
-    """The tokens, and whether the chat template was applied."""
+def require_tokens(tokens: Sequence[int], vocab: int) -> None:
+    for token in (min(tokens, default=0), max(tokens, default=0)):
+        if not 0 <= token < vocab:
+            raise OliveExtError(f"There is no token {token}: the model's ids run from 0 to {vocab - 1}.")
+
+
+def _require_short(length: int, context: int) -> None:
+    if length > context * CHARACTERS_PER_TOKEN:
+        raise TooLong(f"The prompt has {length} characters, far more than a context of {context} tokens can hold.")
+
+
+def encode_prompt(
+    prompt: Prompt, tokenizer: Tokenizer, context: int, *, raw: bool, options: Options | None = None
+) -> tuple[list[int], Layout | None]:
+    """The tokens, and what the answer may look like if the chat template was applied."""
+    options = options or Options()
     if isinstance(prompt, str) and not raw and tokenizer.template:
         prompt = [{"role": "user", "content": prompt}]
-    given: list[Any] = [{"content": prompt}] if isinstance(prompt, str) else list(prompt)
-    if all(isinstance(token, Integral) for token in given):
-        return list(map(int, given)), False
-    if not all(isinstance(message, dict) and isinstance(message.get("content"), str) for message in given):
-        raise OliveExtError("A prompt is a text, a list of token ids, or a list of messages with a role and a content.")
-    if (length := sum(len(message["content"]) for message in given)) > context * CHARACTERS_PER_TOKEN:
-        raise TooLong(f"The prompt has {length} characters, far more than a context of {context} tokens can hold.")
-    return (tokenizer.encode(prompt), False) if isinstance(prompt, str) else (tokenizer.encode_chat(given), True)
+    given: list[Any] = [] if isinstance(prompt, str) else list(prompt)
+    if not all(isinstance(token, Integral) for token in given):
+        history = checked_history(given)
+        _require_short(characters([history, list(options.offered.values())]), context)
+        return ChatFormat(tokenizer).encode(history, options)
+    if unused := [name for name in FOR_CHATS if getattr(options, name) != Options.model_fields[name].default]:
+        raise OliveExtError(f"'{unused[0]}' needs a chat template, and this prompt goes through none.")
+    if not isinstance(prompt, str):
+        return list(map(int, given)), None
+    _require_short(len(prompt), context)
+    return tokenizer.encode(prompt, plain=not options.start_token), None
 
 
 class Model:
@@ -66,7 +92,9 @@ class Model:
         max_batch: int = 1,
         genai: bool = False,
         tokenizer: Tokenizer | None = None,
+        spare_memory: int | None = None,
     ) -> None:
+        """`spare_memory` bounds the bytes that the cache takes beyond one full context."""
         folder = self.folder = path if isinstance(path, BuiltModel) else read_folder(path)
         if min(max_batch, *(value for value in (threads, context, 1) if value is not None)) < 1:
             raise OliveExtError("'threads', 'context' and 'max_batch' must be at least 1.")
@@ -82,7 +110,10 @@ class Model:
         self.context = min(loaded.context, loaded.budget)
         self._short_of_memory = self.context < loaded.context
 
-        self.max_batch, cache = self._arrange(max_batch, loaded.budget)
+        budget = loaded.budget
+        if spare_memory is not None:
+            budget = min(budget, self.context + spare_memory // max(folder.spec.profile.cache, 1))
+        self.max_batch, cache = self._arrange(max_batch, budget)
         self.scheduler = Scheduler(loaded.backend, folder, cache)
 
     def _arrange(self, max_batch: int, budget: int) -> tuple[int, KvCache]:
@@ -104,6 +135,30 @@ class Model:
     def place(self) -> str:
         """Where it runs, in words."""
         return ", then ".join(map(str, self.devices))
+
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        """The model's own sampling settings, which stand in for options that are left out."""
+        return sampling_defaults(self.folder.config(GENERATION_CONFIG), str(self.folder.path / GENERATION_CONFIG))
+
+    @cached_property
+    def _end_ids(self) -> frozenset[int]:
+        ends = (*self.folder.spec.end_ids, self.tokenizer.end_id)
+        return frozenset(end for end in ends if end is not None and end < self.folder.vocab)
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from olive_ext.runtime.constraint import Grammars
+
+        return Grammars(self.tokenizer, self.folder.vocab, self._end_ids)
+
+    def _ends(self, options: Options, layout: Layout | None) -> frozenset[int]:
+        if options.is_fixed:
+            return self._grammars.end_ids
+        names = [*options.stop_words, *([layout.format.end_token] if layout and options.end_ids is None else ())]
+        ends = [*(self._end_ids if options.end_ids is None else options.end_ids), *options.stop_ids]
+        ends += [self.tokenizer.specials[name] for name in names if name in self.tokenizer.specials]
+        return frozenset(end for end in ends if end < self.folder.vocab)
 
     def _prefix(self, given: Any) -> np.ndarray:
         if not self._backend.takes_prefix:
@@ -127,25 +182,26 @@ class Model:
         prefix: Any = None,
         repeatable: bool = True,
         usual_tokens: int = DEFAULT_MAX_TOKENS,
+        model_defaults: bool = True,
         **options: Any,
     ) -> Generation:
         """A checked generation that has not joined the queue. Without `max_tokens`, it gets `usual_tokens` at most."""
         chosen, vocab = make_options(**options), self.folder.vocab
-        tokens, is_chat = encode_prompt(prompt, self.tokenizer, self.context, raw=raw)
+        chosen = with_defaults(chosen, self.defaults) if model_defaults else chosen
+        tokens, layout = encode_prompt(prompt, self.tokenizer, self.context, raw=raw, options=chosen)
+        tokens = tokens[-(chosen.keep_last or 0) :]
         if prefix is not None:
             prefix = self._prefix(prefix)
             tokens = [0] * len(prefix) + tokens
         if not tokens:
             raise OliveExtError("The prompt is empty.")
-        for token in (min(tokens), max(tokens), *chosen.logit_bias, *(chosen.end_ids or ())):
-            if not 0 <= token < vocab:
-                raise OliveExtError(f"There is no token {token}: the model's ids run from 0 to {vocab - 1}.")
+        require_tokens(
+            [*tokens, *chosen.logit_bias, *(chosen.end_ids or ()), *chosen.stop_ids, *chosen.allowed_ids], vocab
+        )
         require_room(len(tokens), chosen.max_tokens, self.context, for_memory=self._short_of_memory)
-        ends = [*self.folder.spec.end_ids, self.tokenizer.end_id] if chosen.end_ids is None else list(chosen.end_ids)
-        ends += [self.tokenizer.specials.get(word) for word in chosen.stop_words]
-        most = chosen.max_tokens or min(self.context - len(tokens), usual_tokens)
-        end_ids = frozenset(end for end in ends if end is not None and end < vocab)
-        request = Request(tokens, chosen, most, end_ids, prefix, not is_chat, repeatable)
+        most = min(self.context - len(tokens), usual_tokens) if chosen.max_tokens is None else chosen.max_tokens
+        constrain = self._grammars.starter(chosen, layout) if chosen.is_constrained else None
+        request = Request(tokens, chosen, most, self._ends(chosen, layout), prefix, layout, constrain, repeatable)
         return Generation(request, self.tokenizer, self.scheduler.advance)
 
     def stream(self, prompt: Prompt, **options: Any) -> Generation:
@@ -164,7 +220,11 @@ class Chat:
 
     def __init__(self, model: Model, system: str | None = None, **options: Any) -> None:
         model.tokenizer.require_template()
-        self._model, self._options = model, options
+        self._model, self._options, self._checked = (
+            model,
+            options,
+            make_options(**{name: options[name] for name in options.keys() & Options.model_fields}),
+        )
         self._system = [{"role": "system", "content": system}] if system else []
         self.turns: list[dict[str, str]] = []
         self.forgotten = 0
@@ -174,7 +234,7 @@ class Chat:
         asked = self._options.get("max_tokens") or min(DEFAULT_MAX_TOKENS, self._model.context // 4)
         for start in range(0, len(self.turns) + 1, 2):
             messages = [*self._system, *self.turns[start:], question]
-            tokens = self._model.tokenizer.encode_chat(messages)
+            tokens, _ = ChatFormat(self._model.tokenizer).encode(checked_history(messages), self._checked)
             # Once some must go, more do, since each such turn has to read the whole history again.
             if len(tokens) + asked <= self._model.context * (0.7 if start else 1):
                 break
@@ -183,11 +243,16 @@ class Chat:
         return generation
 
     def send(self, text: str) -> Generator[str, None, None]:
-        """The answer's text as it comes. One that is broken off is remembered as far as it got."""
+        """The answer's text as it comes."""
+        with closing(self.parts(text)) as parts:
+            yield from (piece.text for piece in parts if piece.text)
+
+    def parts(self, text: str) -> Generator[Piece, None, None]:
+        """The answer as it comes, with its reasoning. One that is broken off is remembered as far as it got."""
         question = {"role": "user", "content": text}
         generation = self.last = self._start(question)
         try:
-            yield from generation
+            yield from generation.parts()
         finally:
             if generation.pieces:
                 self.turns += [question, {"role": "assistant", "content": generation.text}]

@@ -1,7 +1,9 @@
 """Chooses one sequence's tokens from its logits, with random numbers of its own."""
 
 import math
+from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,26 +11,60 @@ from olive_ext.errors import OliveExtError
 from olive_ext.runtime.options import Options
 
 
-def shares(scores: np.ndarray, temperature: float, top_k: int, top_p: float) -> np.ndarray:
+class Scored(NamedTuple):
+    """A token's log-probability before any penalty or constraint, with the likeliest tokens in its place."""
+
+    token: int
+    log_prob: float
+    rank: int
+    top_tokens: np.ndarray
+    top_log_probs: np.ndarray
+
+
+def score(logits: np.ndarray, token: int, alternatives: int) -> Scored:
+    shifted = logits.astype(np.float64) - logits.max()
+    shifted -= np.log(np.exp(shifted).sum())
+    top = np.argpartition(shifted, -alternatives)[-alternatives:] if alternatives else np.empty(0, np.int64)
+    top = top[np.lexsort((top, -shifted[top]))]
+    return Scored(token, float(shifted[token]), int((shifted > shifted[token]).sum()) + 1, top, shifted[top])
+
+
+def _keep_typical(weights: np.ndarray, share: float) -> None:
+    """The tokens whose surprise is nearest to the expected one."""
+    alive = np.flatnonzero(weights)
+    chances = weights[alive] / weights.sum(dtype=np.float64)
+    surprise = -np.log(chances)
+    distance = np.abs(surprise - chances @ surprise)
+    order = np.argsort(distance)
+    last = order[min(int(np.searchsorted(np.cumsum(chances[order]), share)), len(order) - 1)]
+    weights[alive[distance > distance[last]]] = 0
+
+
+def shares(
+    scores: np.ndarray, temperature: float, top_k: int, top_p: float, min_p: float = 0, typical_p: float = 1
+) -> np.ndarray:
     """Weights in proportion to each token's chance, filtered in transformers' order."""
     with np.errstate(over="ignore"):
         weights = np.exp((scores - scores.max()) / np.float32(max(temperature, 1e-6)))
-    if not 0 < top_k < scores.size and top_p == 1:
-        return weights
-    ranked = np.sort(weights)[::-1][: top_k or None]
-    total = np.cumsum(ranked, dtype=np.float64)
-    weights[weights < ranked[np.searchsorted(total, top_p * total[-1])]] = 0
+    if 0 < top_k < scores.size or top_p < 1:
+        ranked = np.sort(weights)[::-1][: top_k or None]
+        total = np.cumsum(ranked, dtype=np.float64)
+        weights[weights < ranked[np.searchsorted(total, top_p * total[-1])]] = 0
+    if min_p:
+        weights[weights < min_p] = 0
+    if typical_p < 1:
+        _keep_typical(weights, typical_p)
     return weights
 
 
 class Sampler:
     def __init__(self, options: Options, prompt: Sequence[int]) -> None:
         self._options = options
-        narrowed = options.top_k or options.top_p < 1
-        self._temperature = float(bool(narrowed)) if options.temperature is None else options.temperature
+        self._temperature = float(options.filters) if options.temperature is None else options.temperature
         self._greedy = not self._temperature or options.top_k == 1 or not options.top_p
         self._random = np.random.default_rng(None if options.seed is None else options.seed % 2**64)
-        self._seen = set(prompt)
+        window = options.repetition_window
+        self._seen: set[int] | deque[int] = set(prompt) if window is None else deque(prompt, min(window, 2**31 - 1))
         self._counts: dict[int, int] = {}
 
     def scores(self, logits: np.ndarray) -> np.ndarray:
@@ -42,19 +78,25 @@ class Sampler:
             scores[list(self._counts)] -= options.presence_penalty + options.frequency_penalty * counts
         if options.logit_bias:
             scores[list(options.logit_bias)] += np.fromiter(options.logit_bias.values(), np.float32)
+        if options.allowed_ids:
+            allowed = scores[options.allowed_ids]
+            scores[:] = -np.inf
+            scores[options.allowed_ids] = allowed
         return scores
 
     def choose(self, scores: np.ndarray) -> int:
         best = int(scores.argmax())
         if not math.isfinite(scores[best]):  # argmax finds a NaN first
             if scores[best] < 0:
-                raise OliveExtError("The bad words rule out every token.")
+                raise OliveExtError("The bad words, the allowed tokens and the answer's form rule out every token.")
             raise OliveExtError("The model's logits are not finite. If it is float16, build it with llama_v2_cpu.")
         if self._greedy:
             return best
-        total = np.cumsum(shares(scores, self._temperature, self._options.top_k, self._options.top_p), dtype=np.float64)
+        options = self._options
+        weights = shares(scores, self._temperature, options.top_k, options.top_p, options.min_p, options.typical_p)
+        total = np.cumsum(weights, dtype=np.float64)
         return int(np.searchsorted(total, self._random.random() * total[-1], side="right"))
 
     def note(self, token: int) -> None:
-        self._seen.add(token)
+        (self._seen.add if isinstance(self._seen, set) else self._seen.append)(token)
         self._counts[token] = self._counts.get(token, 0) + 1

@@ -1,17 +1,21 @@
 """Finds stop words in a text as it comes, and holds back what may yet become one."""
 
-import re
+from bisect import bisect_left
 from collections.abc import Sequence
 
 
-def any_of(words: Sequence[str]) -> re.Pattern[str] | None:
-    return re.compile("|".join(map(re.escape, sorted(words, key=len)))) if words else None
+def unfinished_from(text: str, words: Sequence[str]) -> int:
+    """Where the longest end of the text starts that one of the sorted words begins with."""
+    for start in range(max(len(text) - max(map(len, words), default=0), 0), len(text)):
+        place = bisect_left(words, end := text[start:])
+        if place < len(words) and words[place].startswith(end):
+            return start
+    return len(text)
 
 
 class StopMatcher:
     def __init__(self, words: Sequence[str], keep: bool) -> None:
-        self._words, self._keep = words, keep
-        self._beginnings = {word[:end] for word in words for end in range(1, len(word))}
+        self._words, self._keep = sorted(words), keep
         self.held = ""
         self.stopped = False
 
@@ -22,6 +26,6 @@ class StopMatcher:
         if found:  # the word that is finished first, so that the result does not depend on where tokens end
             self.stopped = True
             return text[: min(found)[0 if self._keep else 1]]
-        start = next((start for start in range(len(text)) if text[start:] in self._beginnings), len(text))
+        start = unfinished_from(text, self._words)
         self.held = text[start:]
         return text[:start]

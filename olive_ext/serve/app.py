@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import uvicorn
@@ -11,35 +11,37 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from olive_ext.errors import OliveExtError
+from olive_ext.runtime.embedder import Embedder
+from olive_ext.serve.accounting import Accounting
+from olive_ext.serve.embeddings import embedding_routes
 from olive_ext.serve.guard import Access, Guard, is_loopback
+from olive_ext.serve.limits import Connection
 from olive_ext.serve.openai import openai_routes
-from olive_ext.serve.replies import Refusal, error_reply
+from olive_ext.serve.page import page_routes
+from olive_ext.serve.replies import Refusal, error_reply, json_reply
 from olive_ext.serve.requests import ServerState
 from olive_ext.serve.service import Service
+from olive_ext.serve.tokenizing import tokenizing_routes
 from olive_ext.serve.triton import triton_routes
 
 KEY_VARIABLE = "OLIVE_EXT_API_KEY"
-_PAGE_POLICY = (
-    "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'unsafe-inline'; img-src data:; "
-    "frame-ancestors 'none'; form-action 'none'"
-)
 _GRACE_SECONDS = 10
 
 
-def make_app(service: Service, name: str, access: Access) -> FastAPI:
-    app, state = FastAPI(openapi_url=None), ServerState(service, name)
+def make_app(models: Mapping[str, Service | Embedder], access: Access, max_queue: int) -> FastAPI:
+    app, state = FastAPI(openapi_url=None), ServerState(models)
     app.add_middleware(Guard, access=access)
-    app.include_router(triton_routes(state))
+    app.add_middleware(Accounting)
     app.include_router(openai_routes(state))
-    page, script = (Path(__file__).with_name(file).read_bytes() for file in ("chat.html", "chat.js"))
+    app.include_router(embedding_routes(state, max_queue))
+    app.include_router(tokenizing_routes(state))
+    app.include_router(triton_routes(state))
+    app.include_router(page_routes())
 
-    @app.get("/")
-    async def chat_page() -> Response:
-        return Response(page, media_type="text/html", headers={"Content-Security-Policy": _PAGE_POLICY})
-
-    @app.get("/chat.js")
-    async def chat_script() -> Response:
-        return Response(script, media_type="text/javascript")
+    @app.get("/health")
+    @app.get("/v1/health")
+    async def health() -> Response:
+        return json_reply({"status": "ok"})
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -74,12 +76,12 @@ def listen(access: Access, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, app: FastAPI, service: Service) -> None:
+    def __init__(self, app: FastAPI, close_services: Callable[[], None]) -> None:
         settings: dict[str, Any] = {"log_level": "warning", "lifespan": "off", "ws": "none", "proxy_headers": False}
-        super().__init__(uvicorn.Config(app, timeout_graceful_shutdown=2 * _GRACE_SECONDS, **settings))
-        self._service = service
+        super().__init__(uvicorn.Config(app, http=Connection, timeout_graceful_shutdown=2 * _GRACE_SECONDS, **settings))
+        self._close_services = close_services
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Answers that are under way get a while to finish, and then an error."""
-        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._service.close)
+        asyncio.get_running_loop().call_later(_GRACE_SECONDS, self._close_services)
         await super().shutdown(sockets)

@@ -1,10 +1,11 @@
 """The inputs and outputs of TensorRT-LLM's ensemble, for our server and for the packages."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
+from olive_ext.common.documents import parse_json
 from olive_ext.runtime import options
 from olive_ext.runtime.generation import Generation
 from olive_ext.runtime.model import Model
@@ -17,7 +18,8 @@ INPUTS = {
     **dict.fromkeys(("max_tokens", "end_id", "pad_id", "top_k", "min_length", "min_tokens", "beam_width"), "INT32"),
     **dict.fromkeys(("temperature", "top_p", "repetition_penalty", "presence_penalty", "frequency_penalty"), "FP32"),
     **dict.fromkeys(("stream", "return_log_probs", "exclude_input_in_output"), "BOOL"),
-    **{"length_penalty": "FP32", "random_seed": "UINT64", "seed": "UINT64"},
+    **{"length_penalty": "FP32", "random_seed": "UINT64", "seed": "UINT64", "min_p": "FP32"},
+    **dict.fromkeys(("guided_decoding_guide_type", "guided_decoding_guide"), "BYTES"),
 }
 OUTPUTS = {"text_output": "BYTES", "cum_log_probs": "FP32", "output_log_probs": "FP32"}
 
@@ -41,6 +43,7 @@ class Ensemble(Fields):
     temperature: options.Temperature | None = None
     top_k: options.TopK = 0
     top_p: Annotated[float, Field(le=1)] = 0
+    min_p: options.Share = 0
     random_seed: options.Seed | None = None
     seed: options.Seed | None = None
     min_length: options.TokenId = 0
@@ -50,6 +53,8 @@ class Ensemble(Fields):
     frequency_penalty: options.Penalty = 0
     return_log_probs: bool = False
     exclude_input_in_output: bool = False
+    guided_decoding_guide_type: Literal["", "json", "json_schema", "regex", "ebnf_grammar"] = ""
+    guided_decoding_guide: str = ""
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
@@ -67,11 +72,26 @@ class Ensemble(Fields):
             raise BadField("This route cannot honour 'stream'; only generate_stream can.", "stream")
         return self
 
+    def _form(self) -> dict[str, Any]:
+        kind, guide = self.guided_decoding_guide_type, self.guided_decoding_guide
+        if guide and not kind:
+            raise BadField("A guide needs a 'guided_decoding_guide_type'.", "guided_decoding_guide_type")
+        if kind == "json_schema":
+            return {"json_schema": parse_json(guide.encode(errors="replace"), "'guided_decoding_guide'")}
+        forms = {
+            "json": {"json_schema": {"type": "object"}},
+            "regex": {"regex": guide},
+            "ebnf_grammar": {"grammar": guide},
+        }
+        return dict(forms.get(kind, {}))
+
     def prepare(self, model: Model) -> Generation:
-        same = {"max_tokens", "stop_words", "bad_words", "temperature", "top_k"}
+        same = {"max_tokens", "stop_words", "bad_words", "temperature", "top_k", "min_p"}
         return model.prepare(
             self.text_input,
             raw=True,
+            model_defaults=False,
+            **self._form(),
             **self.model_dump(include={*same, "repetition_penalty", "presence_penalty", "frequency_penalty"}),
             top_p=self.top_p if self.top_p > 0 else None,
             seed=self.random_seed if self.seed is None else self.seed,
@@ -84,7 +104,7 @@ class Ensemble(Fields):
     def outputs(self, generation: Generation, start: int = 0, stop: int | None = None) -> dict[str, Any]:
         """For some of the tokens when streaming, and otherwise for all, after the prompt."""
         prompt = "" if self.stream or self.exclude_input_in_output else self.text_input
-        found: dict[str, Any] = {"text_output": prompt + "".join(generation.pieces[start:stop])}
+        found: dict[str, Any] = {"text_output": prompt + "".join(piece.text for piece in generation.pieces[start:stop])}
         if self.return_log_probs:
             log_probs = generation.log_probs[:stop]
             found |= {"cum_log_probs": sum(log_probs), "output_log_probs": log_probs[start:]}

@@ -9,9 +9,10 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from olive_ext.serve.page import OPEN_PATHS
 from olive_ext.serve.replies import Refusal, error_reply
 
-_OPEN = ("/", "/chat.js", "/v2/health/live", "/v2/health/ready")
+_OPEN = (*OPEN_PATHS, "/health", "/v1/health", "/v2/health/live", "/v2/health/ready")
 
 
 def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

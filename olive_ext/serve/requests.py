@@ -1,39 +1,59 @@
-"""One HTTP request's way through the service: its body, its generation, and its end if the caller leaves."""
+"""One HTTP request's way through the service: its body, its generations, and its end if the caller leaves."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
-from typing import Any
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
 from olive_ext.common.documents import parse_json
-from olive_ext.common.units import MIB, format_size
+from olive_ext.common.units import format_size
+from olive_ext.errors import OliveExtError, some
+from olive_ext.runtime.embedder import Embedder
 from olive_ext.runtime.generation import Generation
 from olive_ext.runtime.model import Model
+from olive_ext.serve import limits
+from olive_ext.serve.accounting import RECORD, RequestRecord
+from olive_ext.serve.choices import Span
+from olive_ext.serve.fields import OpenAiFields
 from olive_ext.serve.metrics import Metrics
-from olive_ext.serve.replies import Refusal, error_body, event
-from olive_ext.serve.service import Service
+from olive_ext.serve.replies import Refusal
+from olive_ext.serve.service import Busy, Service
 
-MAX_BODY = 4 * MIB
+_PREPARED_AT_ONCE = 4
+Served = TypeVar("Served", Service, Embedder)
+Result = TypeVar("Result")
+
+
+def record_of(request: Request) -> RequestRecord:
+    return request.scope[RECORD]
 
 
 async def read_body(request: Request) -> bytes:
-    too_large = Refusal(413, f"The request's body is larger than {format_size(MAX_BODY)}, the limit.")
-    if int(request.headers.get("content-length") or 0) > MAX_BODY:
+    too_large = Refusal(413, f"The request's body is larger than {format_size(limits.MAX_BODY)}, the limit.")
+    if int(request.headers.get("content-length") or 0) > limits.MAX_BODY:
         raise too_large
-    body = bytearray()
+    body, claim = bytearray(), record_of(request).claim
     try:
-        async for piece in request.stream():
-            body += piece
-            if len(body) > MAX_BODY:
-                raise too_large
+        async with asyncio.timeout(limits.READ_SECONDS):
+            async for piece in request.stream():
+                if len(body) + len(piece) > limits.MAX_BODY:
+                    raise too_large
+                claim.add(len(piece))
+                body += piece
+        claim.add(limits.parsing_overhead(body))
+        return bytes(body)
     except ClientDisconnect:
         raise Refusal(400, "The connection was closed before the body's end.") from None
-    return bytes(body)
+    except TimeoutError:
+        message = f"The request's body did not arrive within {limits.READ_SECONDS:.0f} s."
+        raise Refusal(408, message, {"Connection": "close"}) from None
+    finally:
+        body.clear()  # an error's traceback would keep it until the next collection
 
 
 async def read_json(request: Request) -> dict[str, Any]:
@@ -41,77 +61,123 @@ async def read_json(request: Request) -> dict[str, Any]:
     return parse_json(await read_body(request), "The request's body")
 
 
+def on_leaving(request: Request, action: Callable[[], object]) -> None:
+    """Once the caller has gone, or else when the request is over."""
+
+    async def watch() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        action()
+
+    cleanup = record_of(request).cleanup
+    cleanup.callback(action)
+    cleanup.callback(asyncio.create_task(watch()).cancel)
+
+
 class RequestHandle:
-    def __init__(self, generation: Generation, metrics: Metrics, *, streamed: bool) -> None:
-        self.generation, self._changed, loop = generation, asyncio.Event(), asyncio.get_running_loop()
+    def __init__(self, generations: Sequence[Generation], metrics: Metrics, *, streamed: bool) -> None:
+        self.generations, self._changed, loop = generations, asyncio.Event(), asyncio.get_running_loop()
 
-        def on_change() -> None:
-            if generation.finish_reason:
-                generation.on_change = lambda: None
-                metrics.record(generation)
-            if streamed or generation.finish_reason:
-                with suppress(RuntimeError):  # the server has shut down
-                    loop.call_soon_threadsafe(self._changed.set)
+        def follow(generation: Generation) -> None:
+            def on_change() -> None:
+                if generation.finish_reason:
+                    generation.on_change = lambda: None
+                    metrics.record(generation)
+                if streamed or generation.finish_reason:
+                    with suppress(RuntimeError):  # the server has shut down
+                        loop.call_soon_threadsafe(self._changed.set)
 
-        generation.on_change = on_change
+            generation.on_change = on_change
 
-    async def spans(self) -> AsyncIterator[tuple[int, int]]:
-        """Runs of tokens, each ending with one that gave text or with the last."""
-        generation, start = self.generation, 0
-        while True:
+        for generation in generations:
+            follow(generation)
+
+    def cancel(self) -> None:
+        for generation in self.generations:
+            generation.cancel()
+
+    async def spans(self) -> AsyncIterator[Span]:
+        """Runs of tokens, each ending with one that released something. An answer's last run may be empty."""
+        places = dict.fromkeys(range(len(self.generations)), (0, 0))
+        while places:
             await self._changed.wait()
             self._changed.clear()
-            finished, count = generation.finish_reason is not None, len(generation.pieces)
-            for stop in range(start + 1, count + 1):
-                if generation.pieces[stop - 1]:
-                    yield start, stop
-                    start = stop
-            if finished:
-                break
-        if generation.error:
-            raise Refusal(500, str(generation.error))
-        if start < count:
-            yield start, count
+            for number, (start, seen) in list(places.items()):
+                generation = self.generations[number]
+                finished, count = generation.finish_reason is not None, len(generation.pieces)
+                for stop in range(seen + 1, count + 1):
+                    if any(generation.pieces[stop - 1]):
+                        yield Span(number, start, stop, False)
+                        start = stop
+                places[number] = start, count
+                if finished:
+                    if generation.error:
+                        raise Refusal(500, str(generation.error))
+                    del places[number]
+                    yield Span(number, start, count, True)
 
-    async def whole(self) -> Generation:
+    async def whole(self) -> None:
         async for _ in self.spans():
             pass
-        return self.generation
 
 
 class ServerState:
     """What the routes share."""
 
-    def __init__(self, service: Service, name: str) -> None:
-        self.service, self.name, self.metrics = service, name, Metrics(service)
-        self._watchers: set[asyncio.Task[None]] = set()
+    def __init__(self, models: Mapping[str, Service | Embedder]) -> None:
+        self.models = models
+        self.metrics = Metrics([one for one in models.values() if isinstance(one, Service)])
+        self._preparing = asyncio.Semaphore(_PREPARED_AT_ONCE)
+        self._unsent: Counter[object] = Counter()
 
-    async def start(self, request: Request, prepare: Callable[[Model], Generation], *, streamed: bool) -> RequestHandle:
-        self.service.require_room()
-        generation = await run_in_threadpool(prepare, self.service.model)
-        handle = RequestHandle(generation, self.metrics, streamed=streamed)
-        self.service.submit(generation)
+    def require_name(self, name: str) -> None:
+        if name not in self.models:
+            known = some(f"'{other}'" for other in self.models)
+            raise Refusal(404, f"There is no model '{name:.200}'; this server has {known}.")
 
-        async def watch() -> None:
-            try:
-                while (await request.receive())["type"] != "http.disconnect":  # which also follows a finished reply
-                    pass
-            finally:
-                generation.cancel()
+    def find(self, request: Request, kind: type[Served], fields: OpenAiFields | None = None) -> tuple[str, Served]:
+        """The model that the fields name, or else the first of that kind."""
+        if name := fields and fields.model:
+            self.require_name(name)
+        for other, model in self.models.items():
+            if isinstance(model, kind) and other == (name or other):
+                record_of(request).notes["model"] = other
+                record_of(request).note_dropped(fields.dropped if fields else ())
+                return other, model
+        task = "generate text" if kind is Service else "make embeddings"
+        raise OliveExtError(f"'{name}' cannot {task}." if name else f"No model of this server can {task}.")
 
-        self._watchers.add(watcher := asyncio.create_task(watch()))
-        watcher.add_done_callback(self._watchers.discard)
-        return handle
-
-
-def event_stream(path: str, events: AsyncIterator[bytes]) -> StreamingResponse:
-    """Once the status has gone out, a failure can only be one more event."""
-
-    async def guarded() -> AsyncIterator[bytes]:
+    @contextmanager
+    def places(self, model: object, count: int, most: int) -> Iterator[None]:
+        """Counts answers from before they are prepared until their callers have read them."""
+        if self._unsent[model] + count > most:
+            raise Busy("The server is busy. Try again shortly.")
+        self._unsent[model] += count
         try:
-            async for piece in events:
-                yield piece
-        except Refusal as error:
-            yield event(error_body(path, error, error.status))
+            yield
+        finally:
+            self._unsent[model] -= count
 
-    return StreamingResponse(guarded(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+    async def prepared(self, work: Callable[[], Result]) -> Result:
+        """For tokenizing and compiling, which take time and much memory for a moment."""
+        async with self._preparing:
+            return await run_in_threadpool(work)
+
+    async def start(
+        self,
+        request: Request,
+        service: Service,
+        prepare: Callable[[Model], Sequence[Generation]],
+        *,
+        streamed: bool,
+        count: int = 1,
+    ) -> RequestHandle:
+        record = record_of(request)
+        service.require_room(count)
+        record.cleanup.enter_context(self.places(service, count, 2 * service.places))
+        generations = await self.prepared(lambda: prepare(service.model))
+        handle = RequestHandle(generations, self.metrics, streamed=streamed)
+        service.submit(*generations)
+        record.generations = generations
+        on_leaving(request, handle.cancel)
+        return handle

@@ -22,15 +22,16 @@ def usual_context(folder: BuiltModel) -> int:
 
 
 def load_for_serving(
-    location: str | Path, context: int | None = None, max_batch: int | None = None, **placing: Any
+    location: str | Path | BuiltModel, context: int | None = None, max_batch: int | None = None, **placing: Any
 ) -> Model:
-    folder = read_folder(location)
+    folder = location if isinstance(location, BuiltModel) else read_folder(location)
     return Model(folder, context=context or usual_context(folder), max_batch=max_batch or MAX_BATCH, **placing)
 
 
 class Service:
     def __init__(self, model: Model, max_queue: int = MAX_QUEUE) -> None:
         self.model, self._max_queue = model, max_queue
+        self.places = max_queue + model.max_batch
         self._wake, self._closed = threading.Event(), False
         self._thread = threading.Thread(target=self._work, name="generation", daemon=True)
         self._thread.start()
@@ -47,15 +48,17 @@ class Service:
     def waiting(self) -> list[Generation]:
         return [one for one in list(self.model.scheduler.waiting) if not one.finish_reason]
 
-    def require_room(self) -> None:
+    def require_room(self, count: int = 1) -> None:
+        if count > self.places:
+            raise OliveExtError(f"{count} answers are asked for at once, and this server takes {self.places} at most.")
         if self._closed:
             raise Busy("The server is shutting down.")
-        if len(self.waiting()) >= self._max_queue + self.model.max_batch - len(self.running()):
+        if len(self.waiting()) + len(self.running()) + count > self.places:
             raise Busy(f"The server is busy, and its queue of {self._max_queue} is full. Try again shortly.")
 
-    def submit(self, generation: Generation) -> None:
-        self.require_room()
-        self.model.scheduler.waiting.append(generation)
+    def submit(self, *generations: Generation) -> None:
+        self.require_room(len(generations))
+        self.model.scheduler.waiting.extend(generations)
         self._wake.set()
 
     def close(self) -> None:

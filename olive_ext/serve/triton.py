@@ -7,8 +7,9 @@ from fastapi import APIRouter, Request, Response
 
 from olive_ext import __version__
 from olive_ext.serve.ensemble import INPUTS, LISTS, NAME, OUTPUTS, VERSION, Ensemble
-from olive_ext.serve.replies import Refusal, event, json_reply
-from olive_ext.serve.requests import ServerState, event_stream, read_body, read_json
+from olive_ext.serve.replies import Refusal, event, event_stream, json_reply
+from olive_ext.serve.requests import RequestHandle, ServerState, read_body, read_json
+from olive_ext.serve.service import Service
 from olive_ext.serve.tensors import HEADER_LENGTH, output_tensors, read_inputs
 
 
@@ -24,6 +25,14 @@ def _require_model(request: Request, status: int = 404) -> None:
 
 def triton_routes(state: ServerState) -> APIRouter:
     server, model = APIRouter(prefix="/v2"), APIRouter()
+
+    async def start(request: Request, fields: Ensemble) -> RequestHandle:
+        _, service = state.find(request, Service)
+        return await state.start(request, service, lambda model: [fields.prepare(model)], streamed=fields.stream)
+
+    async def outputs(handle: RequestHandle, fields: Ensemble) -> dict[str, Any]:
+        await handle.whole()
+        return fields.outputs(handle.generations[0])
 
     @server.get("")
     async def server_metadata() -> Response:
@@ -49,21 +58,21 @@ def triton_routes(state: ServerState) -> APIRouter:
     async def generate(request: Request) -> Response:
         _require_model(request)
         fields = Ensemble.of(await read_json(request)).whole()
-        handle = await state.start(request, fields.prepare, streamed=False)
-        return json_reply(fields.reply(fields.outputs(await handle.whole())))
+        return json_reply(fields.reply(await outputs(await start(request, fields), fields)))
 
     @model.post("/generate_stream")
     async def generate_stream(request: Request) -> Response:
         _require_model(request)
         fields = Ensemble.of(await read_json(request))
-        handle = await state.start(request, fields.prepare, streamed=fields.stream)
+        handle = await start(request, fields)
 
         async def events() -> AsyncIterator[bytes]:
             if not fields.stream:
-                yield event(fields.reply(fields.outputs(await handle.whole())))
+                yield event(fields.reply(await outputs(handle, fields)))
                 return
             async for span in handle.spans():
-                yield event(fields.reply(fields.outputs(handle.generation, *span)))
+                if span.start < span.stop:
+                    yield event(fields.reply(fields.outputs(handle.generations[0], span.start, span.stop)))
 
         return event_stream(request.url.path, events())
 
@@ -72,8 +81,8 @@ def triton_routes(state: ServerState) -> APIRouter:
         _require_model(request)
         inputs, wanted = read_inputs(await read_body(request), request.headers.get(HEADER_LENGTH))
         fields = Ensemble.of(inputs).whole()
-        handle = await state.start(request, fields.prepare, streamed=False)
-        return json_reply(fields.reply({"outputs": output_tensors(fields.outputs(await handle.whole()), wanted)}))
+        found = await outputs(await start(request, fields), fields)
+        return json_reply(fields.reply({"outputs": output_tensors(found, wanted)}))
 
     for prefix in ("/models/{model}", "/models/{model}/versions/{version}"):
         server.include_router(model, prefix=prefix)

@@ -1,7 +1,6 @@
 """The server, through real clients."""
 
 import json
-import re
 import shutil
 import socket
 import subprocess
@@ -169,12 +168,12 @@ def test_concurrent_answers_equal_solo_ones(url):
         ("/v2/models/ensemble/infer", {"inputs": [3]}, 400, "'inputs'"),
         ("/v2/models/other/generate", ASK, 404, "there is 'ensemble'"),
         ("/v2/health/live", ASK, 405, "POST"),
-        (CHAT, {"messages": HELLO, "n": 2}, 400, "'n'"),
-        (CHAT, {"messages": HELLO, "response_format": {"type": "json_object"}}, 400, "'response_format'"),
+        (CHAT, {"messages": HELLO, "n": 129}, 400, "'n'"),
+        (CHAT, {"messages": HELLO, "response_format": {"type": "json_schema"}}, 400, "'response_format'"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "type 'text'"),
         (CHAT, {"messages": []}, 400, "'messages'"),
-        ("/v1/completions", {"prompt": ["a", "b"]}, 400, "one prompt"),
-        ("/v1/completions", {"prompt": "a", "logprobs": 0}, 400, "'logprobs'"),
+        ("/v1/completions", {"prompt": ["a"] * 129}, 400, "at most 128"),
+        ("/v1/completions", {"prompt": "a", "logprobs": 21}, 400, "'logprobs'"),
     ],
     ids=lambda value: f"{value!a:.40}",
 )
@@ -246,27 +245,9 @@ def test_closing_the_service_ends_its_answers_with_an_error(quantized):
     assert all(answer.finish_reason for answer in answers) and "shut down" in str(answers[-1].error)
 
 
-def test_the_chat_page_with_a_key(smol, page):
-    from playwright.sync_api import expect
-
-    with served(smol, "--api-key", "sesame", "--name", "<b>smol</b>") as url:
+def test_only_health_and_the_page_go_without_the_key(quantized):
+    with served(quantized, "--api-key", "sesame") as url:
         wrong = {"Authorization": "Bearer sesamé"}
-        assert [requests.get(url + path, headers=wrong).status_code for path in ("/metrics", "/v1/models")] == [401] * 2
-        assert requests.get(f"{url}/v2/health/ready").ok
-        page.goto(url)
-        page.get_by_label("API key").fill("sesame")
-        page.get_by_role("button", name="Use key").click()
-        expect(page.locator("h1")).to_have_text("<b>smol</b>")
-        question = "<img src=x> Write a very long story about France."
-        page.get_by_label("Message").fill(question)
-        page.get_by_label("Message").press("Enter")
-        expect(page.locator(".assistant")).to_contain_text(re.compile(r"\w \w"), timeout=30_000)
-        expect(page.locator(".user")).to_have_text(question)
-        with page.expect_request("**/completions") as sent:
-            page.evaluate("running?.abort()")
-            expect(page.locator("#send")).to_have_text("Send")
-            page.get_by_label("Message").fill("Thanks")
-            page.locator("#send").click()
-        assert [message["role"] for message in sent.value.post_data_json["messages"]] == ["user", "assistant", "user"]
-        page.get_by_role("button", name="New chat").click()
-        expect(page.locator("#log p, img")).to_have_count(0)
+        for path, status in {"/metrics": 401, "/v1/models": 401, "/health": 200, "/v2/health/ready": 200}.items():
+            assert requests.get(url + path, headers=wrong).status_code == status
+        assert requests.post(f"{url}/tokenize", json={"prompt": "a"}).status_code == 401

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from olive_ext.cli.answer_options import JsonSchema, MinP, TemplateArgs, Thinking, answer_options_of, read_document
 from olive_ext.cli.options import (
     BadWords,
     Built,
@@ -41,7 +42,7 @@ def show_generation(
     speak_unicode()
     folder, options = read_folder(location), make_options(**sampling)
     tokenizer, prefix = Tokenizer(folder), read_prefix(prefix_file) if prefix_file else None
-    length = len(encode_prompt(prompt, tokenizer, folder.spec.context, raw=raw)[0])
+    length = len(encode_prompt(prompt, tokenizer, folder.spec.context, raw=raw, options=options)[0])
     length += 0 if prefix is None else prefix.size // folder.spec.hidden
     require_room(length, options.max_tokens, folder.spec.context)
     context = min(length + (options.max_tokens or DEFAULT_MAX_TOKENS), folder.spec.context)
@@ -49,11 +50,21 @@ def show_generation(
     announce(model)
     generation = model.stream(prompt, raw=raw, prefix=prefix, **sampling)
     if not as_json:
-        print_stream(generation)
+        print_stream(generation.parts())
         return remark(figures_of(generation))
-    names = "text", "tokens", "finish_reason", "prompt_tokens", "first_token_seconds", "tokens_per_second"
-    generation.wait()
-    print_json({"format": 1, "device": model.place, **{name: getattr(generation, name) for name in names}})
+    names = [
+        "text",
+        "reasoning",
+        "tokens",
+        "finish_reason",
+        "prompt_tokens",
+        "first_token_seconds",
+        "tokens_per_second",
+    ]
+    names += [name for name in ("log_probs", "prompt_log_probs") if getattr(options, name)]
+    calls = [call._asdict() for call in generation.wait().tool_calls]
+    found = {name: getattr(generation, name) for name in names}
+    print_json({"format": 1, "device": model.place, **found, "tool_calls": calls})
 
 
 def generate(
@@ -70,10 +81,18 @@ def generate(
     temperature: Temperature = None,
     top_k: TopK = None,
     top_p: TopP = None,
+    min_p: MinP = None,
     repetition_penalty: Repetition = None,
     seed: Seed = None,
     stop_words: StopWords = None,
     bad_words: BadWords = None,
+    thinking: Thinking = None,
+    template_args: TemplateArgs = None,
+    json_schema: JsonSchema = None,
+    tools: Annotated[str | None, typer.Option(metavar="JSON|FILE", help="Functions, as OpenAI lists them.")] = None,
+    tool_choice: Annotated[str | None, typer.Option(help="auto, required, none or a tool's name.")] = None,
+    log_probs: Annotated[bool, typer.Option("--log-probs", help="Score the answer's tokens; implies --json.")] = False,
+    score_prompt: Annotated[bool, typer.Option("--score-prompt", help="Score the prompt's; implies --json.")] = False,
     provider: ProviderName = None,
     device_id: DeviceId = None,
     devices: Devices = None,
@@ -87,4 +106,10 @@ def generate(
     from olive_ext.cli.prompts import read_prompt
 
     asked = read_prompt(prompt, prompt_file, token_ids, system, raw=raw)
-    show_generation(folder, asked, prefix, placing_of(locals()), sampling_of(locals()), raw=raw, as_json=as_json)
+    options = sampling_of(locals()) | answer_options_of(locals())
+    options |= {"tool_choice": tool_choice, "log_probs": log_probs, "prompt_log_probs": score_prompt}
+    if tools is not None:
+        listed = read_document(tools, "--tools", "tools")
+        options["tools"] = listed.get("tools", [listed])
+    as_json = as_json or log_probs or score_prompt
+    show_generation(folder, asked, prefix, placing_of(locals()), options, raw=raw, as_json=as_json)
