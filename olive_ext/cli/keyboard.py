@@ -1,7 +1,6 @@
-"""Where the terminal chat's messages come from: a keyboard, or a pipe."""
+"""The terminal chat's input, when it is typed."""
 
 import _thread
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
@@ -15,25 +14,9 @@ from prompt_toolkit.keys import Keys
 from prompt_toolkit.output import create_output
 
 from olive_ext.common.console import remark
-from olive_ext.errors import OliveExtError
 
 _POLL_SECONDS = 0.02
 _ENTER = (Keys.ControlM, Keys.ControlJ)
-
-
-def piped_messages() -> Iterator[str]:
-    """One for each line, unless a backslash continues it."""
-    started = ""
-    try:
-        for line in sys.stdin:
-            if (line := line.rstrip("\n")).endswith("\\"):
-                started += line[:-1] + "\n"
-            else:
-                yield started + line
-                started = ""
-    except UnicodeDecodeError:
-        raise OliveExtError("Standard input is not UTF-8 text.") from None
-    yield started
 
 
 def _with_pasted_lines(keys: list[KeyPress]) -> list[KeyPress]:
@@ -79,10 +62,6 @@ class Keyboard:
             input=self._input,
             output=self._output,
         )
-
-    @staticmethod
-    def is_present() -> bool:
-        return sys.stdin.isatty() and (sys.stdout.isatty() or sys.stderr.isatty())
 
     def messages(self) -> Iterator[str]:
         """Until Ctrl-D. Ctrl-C moves the line into the history."""

@@ -55,7 +55,7 @@ function showControls() {
 }
 
 async function findModels() {
-  const names = await chatModels();
+  const names = await chatModels(running?.signal);
   if (!names.includes(model)) model = names[0];
   element("model").replaceChildren(...names.map((name) => new Option(name, name, false, name === model)));
   element("model").hidden = names.length === 1;

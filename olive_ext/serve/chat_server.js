@@ -35,8 +35,9 @@ async function call(path, options = {}) {
   return reply;
 }
 
-export async function chatModels() {
-  const names = (await (await call("v1/models")).json()).data.filter((model) => model.task !== "embed").map((model) => model.id);
+export async function chatModels(signal) {
+  const { data } = await (await call("v1/models", { signal })).json();
+  const names = data.filter((model) => model.task !== "embed").map((model) => model.id);
   if (!names.length) throw new Error("This server has only embedding models. To chat, start it with a chat model's folder too.");
   return names;
 }

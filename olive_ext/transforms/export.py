@@ -13,7 +13,8 @@ import torch
 import transformers
 
 from olive_ext.checkpoints.checkpoint import Checkpoint
-from olive_ext.checkpoints.describe import MAX_LAYERS, check_tensor, refuse_mismatch
+from olive_ext.checkpoints.describe import MAX_LAYERS, refuse_mismatch
+from olive_ext.checkpoints.tensors import check_tensor
 from olive_ext.common.process import quietly
 from olive_ext.errors import OliveExtError, some
 from olive_ext.graph.fold import fold_weights

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from olive_ext.cli.keyboard import piped_messages
+from olive_ext.cli.commands.chat import piped_messages
 from support.servers import kill_tree, until
 from support.workflows import command_line
 

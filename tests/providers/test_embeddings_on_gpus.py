@@ -1,7 +1,11 @@
 """Embedding models on the real DirectML or WebGPU, whichever is here, beside float32 on the CPU."""
 
+import json
 import os
+import re
+from pathlib import Path
 
+import onnxruntime
 import pytest
 
 from olive_ext.hardware.devices import CannotStart, Device, located
@@ -26,10 +30,20 @@ def provider():
     pytest.skip("needs DirectML or WebGPU")
 
 
+class Profiled(onnxruntime.SessionOptions):
+    def __init__(self):
+        super().__init__()
+        self.enable_profiling = True
+
+
 @pytest.mark.parametrize("case", CASES)
-def test_every_family(provider, case):
+def test_every_family(provider, case, monkeypatch):
     path = embeddings.make("source", **CASES[case]).path
-    on_gpu = Embedder(run(f"embeddings_{provider.kind}", path, "gpu"))
-    assert on_gpu.place.startswith(provider.title)
     expected = Embedder(run("embeddings", path), threads=1).embed(TEXTS).vectors
+    folder = run(f"embeddings_{provider.kind}", path, "gpu")
+    monkeypatch.setattr(onnxruntime, "SessionOptions", Profiled)
+    on_gpu = Embedder(folder)
     assert distance(on_gpu.embed(TEXTS).vectors, expected) < 0.02
+    events = [event.get("args", {}) for event in json.loads(Path(on_gpu._session.end_profiling()).read_bytes())]
+    heavy = [event for event in events if re.search("MatMul|Attention|Norm|Softmax|Gelu", event.get("op_name", ""))]
+    assert {event["provider"] for event in heavy if "provider" in event} == {provider.name}

@@ -13,6 +13,7 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse, StreamingResponse
 from playwright.sync_api import expect
 
+from olive_ext.serve.accounting import Accounting
 from olive_ext.serve.page import MAX_MARKDOWN, page_routes
 from support.servers import served, until
 
@@ -40,6 +41,7 @@ class Scripted:
     def __init__(self):
         self.app, self.requests, self.answers, self.refusal = FastAPI(), [], [], None
         self.models = [{"id": "vectors", "task": "embed"}, {"id": "one", "task": "generate"}]
+        self.app.add_middleware(Accounting)
         self.app.include_router(page_routes())
         self.app.get("/v1/models")(lambda: {"data": self.models})
 
@@ -191,7 +193,10 @@ def test_the_real_server_and_its_failures(page, quantized):
     with served(quantized, "--api-key", "sésame", "--name", "<b>tiny</b>", "--context", 128) as url:
         assert requests.post(f"{url}/markdown", "a").status_code == 401
         key = {"Authorization": "Bearer sésame".encode()}
+        assert requests.post(f"{url}/markdown", "*a*", headers=key).text == "<p><em>a</em></p>\n"
         assert requests.post(f"{url}/markdown", "a" * (MAX_MARKDOWN + 1), headers=key).status_code == 413
+        sparse_table = "|a" * 100 + "\n" + "|-" * 100 + "\na" * 9999
+        assert requests.post(f"{url}/markdown", sparse_table, headers=key).status_code == 413
         page.goto(url)
         expect(status).to_contain_text("needs its API key")
         page.get_by_label("API key").fill("钥匙")

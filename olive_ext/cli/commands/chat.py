@@ -1,6 +1,8 @@
 """Holds a conversation in the terminal."""
 
 import re
+import sys
+from collections.abc import Iterator
 from contextlib import closing, nullcontext
 from typing import TYPE_CHECKING
 
@@ -39,6 +41,21 @@ Ctrl-C stops an answer or clears the line, and Up brings back what you typed."""
 _COMMANDS = ("/clear", "/exit", "/quit", "/help", "/?")
 
 
+def piped_messages() -> Iterator[str]:
+    """One for each line, unless a backslash continues it."""
+    started = ""
+    try:
+        for line in sys.stdin:
+            if (line := line.rstrip("\n")).endswith("\\"):
+                started += line[:-1] + "\n"
+            else:
+                yield started + line
+                started = ""
+    except UnicodeDecodeError:
+        raise OliveExtError("Standard input is not UTF-8 text.") from None
+    yield started
+
+
 def _answer(chat: "Chat", text: str) -> None:
     from olive_ext.cli.answers import figures_of, print_stream
 
@@ -51,8 +68,6 @@ def _answer(chat: "Chat", text: str) -> None:
 
 def _converse(chat: "Chat", keyboard: "Keyboard | None") -> None:
     """At a keyboard, a failure ends only the turn."""
-    from olive_ext.cli.keyboard import piped_messages
-
     for text in keyboard.messages() if keyboard else piped_messages():
         word = text.strip()
         if word in ("/exit", "/quit"):
@@ -75,13 +90,16 @@ def _converse(chat: "Chat", keyboard: "Keyboard | None") -> None:
 
 def hold_chat(location: str, system: str | None, placing: dict, sampling: dict) -> None:
     from olive_ext.cli.answers import announce, speak_unicode
-    from olive_ext.cli.keyboard import Keyboard
     from olive_ext.runtime.model import Chat, Model
     from olive_ext.runtime.options import make_options
 
     speak_unicode()
     make_options(**sampling)
-    keyboard = Keyboard() if Keyboard.is_present() else None
+    keyboard = None
+    if sys.stdin.isatty() and (sys.stdout.isatty() or sys.stderr.isatty()):
+        from olive_ext.cli.keyboard import Keyboard
+
+        keyboard = Keyboard()
     with keyboard.typing_ahead() if keyboard else nullcontext():
         model = Model(location, **placing)
         chat = Chat(model, system, **sampling)

@@ -9,9 +9,9 @@ from olive_ext.description import Decoder
 from olive_ext.graph import blocks
 from olive_ext.graph.blocks import length, steps
 from olive_ext.graph.decoder import build_decoder
-from olive_ext.graph.embedding.modules import TOKEN_AXES, set_result, token_input
+from olive_ext.graph.embedding.modules import TOKEN_AXES, has_exact_attention, set_result, token_input
 from olive_ext.graph.emit import MICROSOFT, Emitter, prune, replace
-from olive_ext.graph.fuse import fuse
+from olive_ext.graph.fuse import fuse, fuses_attention
 from olive_ext.graph.genai import record_decoder
 from olive_ext.graph.match import match
 from olive_ext.graph.modules import POSITIONS
@@ -39,9 +39,7 @@ def _attend_without_cache(graph: ir.Graph, provider: Provider, *, half: bool) ->
     for node in list(graph):
         if not isinstance(block := blocks.block_of(node), blocks.Attention) or not (found := match(block, node)):
             continue
-        honoured = (provider.windows or not block.window) and (provider.soft_caps or not block.cap)
-        honoured &= not (block.has_sinks or block.borrows) and block.head_size <= (provider.max_head_size or 1 << 30)
-        if honoured and provider.separate_past and not block.head_size % 8 and (half or provider.float32_attention):
+        if provider.separate_past and fuses_attention(block, provider, half) and not (block.has_sinks or block.borrows):
             fused = e.before(node).node(
                 f"{MICROSOFT}::GroupQueryAttention",
                 *(*found.operands[:3], None, None, *e.shared("lengths", lengths)),
@@ -67,9 +65,12 @@ def decoder_body(decoder: Decoder, weights: Mapping[str, Recipe], provider: Prov
     set_result(graph, result, "last_hidden_state", (*TOKEN_AXES, decoder.hidden))
     prune(graph)
     token_input(graph, "attention_mask").shape = ir.Shape(TOKEN_AXES)
-    _attend_without_cache(graph, provider, half=half)
+    if has_exact_attention(provider):
+        _attend_without_cache(graph, provider, half=half)
     record_decoder(model, decoder, {})  # for the fuser alone: it is no model for GenAI
-    fuse(model, provider, half=half, in_place=False, skip=set())
+    fuse(
+        model, provider, half=half, in_place=False, skip=set() if has_exact_attention(provider) else {blocks.Attention}
+    )
     model.metadata_props.clear()
     _compute_input(graph, POSITIONS, lambda e, tokens: steps(e, length(e, tokens)))
     return model

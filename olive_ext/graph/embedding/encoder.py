@@ -11,7 +11,7 @@ from olive_ext import __version__
 from olive_ext.encoder_description import RELATIVE_BIAS, Encoder
 from olive_ext.graph.blocks import MASKED, length, shape_of, steps
 from olive_ext.graph.decoder import IR_VERSION, OPSET
-from olive_ext.graph.embedding.modules import TOKEN_AXES, ModuleBuilder, set_result, token_input
+from olive_ext.graph.embedding.modules import TOKEN_AXES, ModuleBuilder, has_exact_attention, set_result, token_input
 from olive_ext.graph.emit import EXACT, MICROSOFT
 from olive_ext.providers.table import Provider
 from olive_ext.weights.layout import row_range, transposed
@@ -61,11 +61,13 @@ class _EncoderBuilder(ModuleBuilder):
         return e("Gather", by_offset, e.cast(e("Add", offsets, float(_FARTHEST)), DataType.INT32), axis=1)
 
     def attention_bias(self) -> Value:
-        """One for all layers. Only the CPU's attention spreads it over the heads by itself."""
+        """One for all layers. Fused attention needs a row for each query, and on a GPU for each head too."""
         e = self.enter("encoder")
         bias = e("Unsqueeze", e("Mul", e("Sub", 1.0, e.cast(self.mask, DataType.FLOAT)), MASKED), [1, 2])
         if self.encoder.buckets:
             return e("Add", bias, self.relative_bias())
+        if not has_exact_attention(self.provider):
+            return bias
         heads = self.encoder.heads if self.provider.is_gpu else 1
         return e("Expand", bias, shape_of(e, 1, heads, length(e, self.tokens), 1))
 
@@ -75,11 +77,19 @@ class _EncoderBuilder(ModuleBuilder):
         operator = f"{MICROSOFT}::SkipLayerNormalization"
         return self.enter(norm)(operator, update, stream, *parameters, epsilon=self.encoder.epsilon)
 
+    def attend(self, module: str, parts: list[Value], bias: Value) -> Value:
+        e, heads = self.enter(module), self.encoder.heads
+        if has_exact_attention(self.provider):
+            return e(f"{MICROSOFT}::MultiHeadAttention", *parts, None, None, bias, num_heads=heads)
+        query, key, value = (e("Reshape", part, [0, 0, heads, -1]) for part in parts)
+        query = e("Mul", e("Transpose", query, perm=[0, 2, 1, 3]), (self.encoder.hidden // heads) ** -0.5)
+        shares = e("Softmax", e("Add", e("MatMul", query, e("Transpose", key, perm=[0, 2, 3, 1])), bias), axis=3)
+        mixed = e("MatMul", shares, e("Transpose", value, perm=[0, 2, 1, 3]))
+        return e("Reshape", e("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, -1])
+
     def layer(self, module: str, x: Value, bias: Value) -> Value:
         parts = [self.linear(f"{module}.attention.self.{name}", x) for name in ("query", "key", "value")]
-        e = self.enter(f"{module}.attention.self")
-        mixed = e(f"{MICROSOFT}::MultiHeadAttention", *parts, None, None, bias, num_heads=self.encoder.heads)
-        x = self.output(f"{module}.attention.output", mixed, x)
+        x = self.output(f"{module}.attention.output", self.attend(f"{module}.attention.self", parts, bias), x)
         inner = self.activate(self.encoder.activation, self.linear(f"{module}.intermediate.dense", x))
         return self.output(f"{module}.output", inner, x)
 
