@@ -16,9 +16,11 @@ _QUOTE = re.escape(GEMMA_QUOTE)
 
 def _unescaped(text: str) -> str:
     def letter(match: re.Match[str]) -> str:
-        return json.loads(f'"{match[0]}"') if match[1] is None else _ESCAPES.get(match[1], match[0])
+        if match[1]:
+            return chr(int(match[1][1:], 16))
+        return json.loads(f'"{match[0]}"') if match[2] is None else _ESCAPES.get(match[2], match[0])
 
-    return re.sub(r"(?:\\u[0-9a-fA-F]{4})+|\\(.)", letter, text, flags=re.DOTALL)
+    return re.sub(r"(?:\\u[0-9a-fA-F]{4})+|\\(x[0-9a-fA-F]{2})|\\(.)", letter, text, flags=re.DOTALL)
 
 
 class _Scanner:

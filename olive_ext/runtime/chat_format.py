@@ -123,7 +123,7 @@ class ChatFormat:
         if not continues:
             text, (opener, closer) = self._template.render(history, **variables), self._thought
             always_thinks = variables.get("enable_thinking") is False and text.rstrip().endswith(opener)
-            return f"{text}\n{closer}\n\n" if always_thinks else text
+            return f"{text.rstrip()}\n\n{closer}\n\n" if always_thinks else text
         end, last = secrets.token_hex(12), history[-1]
         history = [*history[:-1], last | {"content": last["content"] + end}]
         text, found, _ = self._template.render(history, **variables | {"add_generation_prompt": False}).partition(end)
@@ -138,13 +138,16 @@ class ChatFormat:
         in_thought = end.endswith(opener) if last is None else opener in last and closer not in last
         is_off = variables.get("enable_thinking") is False or end.endswith(closer)
         may_think = self._harmony or (not is_off and opener in self._thinking_samples)
+        is_named = options.tool_choice not in ("auto", "required", "none")
+        # A model that has not learnt to call tools does not know when to stop, either.
+        one_call = is_named or not options.parallel_tool_calls or bool(options.forced and not self._own)
         layout = Layout(
             self._thought,
             "reasoning" if in_thought else "fresh" if last is None else "text",
             may_think,
             form,
             {name: function["parameters"] for name, function in options.offered.items()},
-            one_call=not options.parallel_tool_calls or options.tool_choice not in ("auto", "required", "none"),
+            one_call=one_call,
             bare_calls=not (options.is_constrained and form.opener),
         )
         if variables.get("thinking") and _RESPONSE[0] in self._thinking_samples and not options.has_form:

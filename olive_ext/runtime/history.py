@@ -34,7 +34,8 @@ def _call(given: Any) -> dict[str, Any]:
 
 def checked_history(messages: Sequence[Any]) -> History:
     """With arguments as objects, and each thing under all the names by which templates look for it."""
-    history, names = [], {}
+    history: History = []
+    names: dict[str, str] = {}
     for given in messages:
         if not isinstance(given, Mapping):
             raise OliveExtError(_FORM)

@@ -31,14 +31,21 @@ class Tokenizer:
         self._special_ids = frozenset(self.specials.values())
         self.size: int = self._inner.get_vocab_size()
         self._settings = folder.config("special_tokens_map.json") | folder.config("tokenizer_config.json")
-        self.named = named_tokens(self._settings)
-        self.end_id: int | None = self.specials.get(self.named.get("eos_token"))
+        self.end_id: int | None = self.specials.get(named_tokens(self._settings).get("eos_token"))
+
+    @cached_property
+    def _template_file(self) -> str | None:
+        content = self._folder.texts.get(TEMPLATE)
+        return None if content is None else decode_text(content, str(self._folder.path / TEMPLATE))
 
     @cached_property
     def template(self) -> Template | None:
-        content = self._folder.texts.get(TEMPLATE)
-        text = None if content is None else decode_text(content, str(self._folder.path / TEMPLATE))
-        return find_template(text, self._settings)
+        return find_template(self._template_file, self._settings)
+
+    def describe(self) -> dict[str, Any]:
+        """The named tokens and the template, under transformers' keys."""
+        source = self._template_file or self._settings.get("chat_template")
+        return {**named_tokens(self._settings), "chat_template": source}
 
     @cached_property
     def spellings(self) -> list[str]:

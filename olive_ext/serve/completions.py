@@ -17,13 +17,15 @@ Text = str | Annotated[list[StrictInt], Field(fail_fast=True)]
 
 def as_batch(value: Any) -> Any:
     """A text or a list of ids is a batch of one."""
-    return value if isinstance(value, list) and value and isinstance(value[0], str | list) else [value]
+    return value if isinstance(value, list) and (not value or isinstance(value[0], str | list)) else [value]
 
 
 class Completion(SamplingFields):
     idle: ClassVar[dict[str, tuple[Any, ...]]] = SamplingFields.idle | {"suffix": ("",)}
 
-    prompt: Annotated[list[Text], Field(max_length=MAX_ANSWERS, fail_fast=True), BeforeValidator(as_batch)]
+    prompt: Annotated[
+        list[Text], Field(min_length=1, max_length=MAX_ANSWERS, fail_fast=True), BeforeValidator(as_batch)
+    ]
     logprobs: Annotated[options.Alternatives | None, BeforeValidator(lambda n: None if n is False else n)] = None
     add_special_tokens: bool = True
 

@@ -28,7 +28,7 @@ class _Embeddings(OpenAiFields):
         "truncate_prompt_tokens": (-1,),
     }
 
-    input: Annotated[list[Text], Field(max_length=MAX_TEXTS, fail_fast=True), BeforeValidator(as_batch)]
+    input: Annotated[list[Text], Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True), BeforeValidator(as_batch)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: options.Count | None = None
     prompt_name: Annotated[str, Field(max_length=256)] | None = None
@@ -56,7 +56,9 @@ def embedding_routes(state: ServerState, max_queue: int) -> APIRouter:
         record.cleanup.enter_context(state.places(embedder, 1, _AT_ONCE + max_queue))
         record.claim.add(len(fields.input) * embedder.dimensions * np.dtype(np.float32).itemsize)
         on_leaving(request, cancelled.set)
-        asked = fields.model_dump(include={"dimensions", "truncate"}) | {"prompt_name": fields.prompt_for(embedder)}
+        asked: dict[str, Any] = fields.model_dump(include={"dimensions", "truncate"}) | {
+            "prompt_name": fields.prompt_for(embedder)
+        }
         async with threads:
             found = await run_in_threadpool(embedder.embed, fields.input, cancelled=cancelled, **asked)
         tokens = sum(found.token_counts)

@@ -78,12 +78,12 @@ class Ensemble(Fields):
             raise BadField("A guide needs a 'guided_decoding_guide_type'.", "guided_decoding_guide_type")
         if kind == "json_schema":
             return {"json_schema": parse_json(guide.encode(errors="replace"), "'guided_decoding_guide'")}
-        forms = {
+        forms: dict[str, dict[str, Any]] = {
             "json": {"json_schema": {"type": "object"}},
             "regex": {"regex": guide},
             "ebnf_grammar": {"grammar": guide},
         }
-        return dict(forms.get(kind, {}))
+        return forms.get(kind, {})
 
     def prepare(self, model: Model) -> Generation:
         same = {"max_tokens", "stop_words", "bad_words", "temperature", "top_k", "min_p"}

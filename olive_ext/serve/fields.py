@@ -37,8 +37,8 @@ class Fields(BaseModel):
         try:
             return cls(**known)
         except ValidationError as error:
-            field = next(iter(error.errors()[0]["loc"]), None)
-            raise BadField(f"Cannot honour {describe_invalid(error):.600}.", field and str(field)) from None
+            field = next(map(str, error.errors()[0]["loc"]), None)
+            raise BadField(f"Cannot honour {describe_invalid(error):.600}.", field) from None
 
 
 class OpenAiFields(Fields):

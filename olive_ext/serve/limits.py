@@ -14,6 +14,7 @@ MAX_CONNECTIONS = 1000
 MAX_HELD = 64 * MIB
 """For all requests together."""
 READ_SECONDS, WRITE_SECONDS = 30.0, 60.0
+PING_SECONDS = 15.0
 _ALLOWANCE = 64 * KIB
 """What each request may hold beside that, so that large ones cannot lock out the usual ones."""
 _BYTES_PER_VALUE = 40

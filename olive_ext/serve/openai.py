@@ -14,6 +14,8 @@ from olive_ext.serve.requests import RequestHandle, ServerState, read_json
 from olive_ext.serve.responses import ResponseFields, ResponseWriter
 from olive_ext.serve.service import Service
 
+_PING = b": ping\n\n"
+
 
 async def _start(
     state: ServerState, request: Request, fields: Completion | ChatCompletion
@@ -39,7 +41,7 @@ async def _choices(request: Request, handle: RequestHandle, reply: Reply) -> Res
         for choice in reply.opening():
             yield chunk(choice)
         async for span in handle.spans():
-            yield chunk(reply.choice(span))
+            yield chunk(reply.choice(span)) if span else _PING
         if fields.stream_options.include_usage:
             yield event({**reply.head, "choices": [], "usage": reply.usage()})
         yield b"data: [DONE]\n\n"
@@ -50,7 +52,7 @@ async def _choices(request: Request, handle: RequestHandle, reply: Reply) -> Res
 async def _response(request: Request, handle: RequestHandle, writer: ResponseWriter, *, streamed: bool) -> Response:
     if not streamed:
         async for span in handle.spans():
-            list(writer.events(span))
+            list(writer.events(span) if span else ())
         return json_reply(writer.document)
 
     async def events() -> AsyncIterator[bytes]:
@@ -58,8 +60,7 @@ async def _response(request: Request, handle: RequestHandle, writer: ResponseWri
             yield event(one, one["type"])
         try:
             async for span in handle.spans():
-                for one in writer.events(span):
-                    yield event(one, one["type"])
+                yield b"".join(event(one, one["type"]) for one in writer.events(span)) if span else _PING
         except Refusal as error:
             yield event(writer.failure(error), "response.failed")
 

@@ -96,12 +96,21 @@ class RequestHandle:
         for generation in self.generations:
             generation.cancel()
 
-    async def spans(self) -> AsyncIterator[Span]:
-        """Runs of tokens, each ending with one that released something. An answer's last run may be empty."""
-        places = dict.fromkeys(range(len(self.generations)), (0, 0))
+    async def spans(self) -> AsyncIterator[Span | None]:
+        """Runs of tokens, each ending with one that released something. An answer's last run may be empty.
+
+        None comes now and then, so that a stream can show life during a long prompt or tool call.
+        """
+        places, loop = dict.fromkeys(range(len(self.generations)), (0, 0)), asyncio.get_running_loop()
+        ping = loop.time() + limits.PING_SECONDS
         while places:
-            await self._changed.wait()
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(ping):
+                    await self._changed.wait()
             self._changed.clear()
+            if loop.time() >= ping:
+                ping = loop.time() + limits.PING_SECONDS
+                yield None
             for number, (start, seen) in list(places.items()):
                 generation = self.generations[number]
                 finished, count = generation.finish_reason is not None, len(generation.pieces)

@@ -78,7 +78,7 @@ class ResponseFields(OpenAiFields):
     def with_chat(cls, given: dict[str, Any]) -> tuple["ResponseFields", ChatCompletion]:
         ours = {*cls.model_fields, *cls.idle} - {"model"}
         fields = cls.of({name: value for name, value in given.items() if name in ours})
-        said = {"messages": fields._messages(), "max_tokens": fields.max_output_tokens, "n": 1}
+        said: dict[str, Any] = {"messages": fields._messages(), "max_tokens": fields.max_output_tokens, "n": 1}
         said |= {"response_format": fields.text.format, "logprobs": "message.output_text.logprobs" in fields.include}
         return fields, ChatCompletion.of({name: value for name, value in given.items() if name not in ours} | said)
 

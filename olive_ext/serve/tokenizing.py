@@ -79,6 +79,6 @@ def tokenizing_routes(state: ServerState) -> APIRouter:
 
     @router.get("/tokenizer_info")
     async def tokenizer_info(request: Request) -> Response:
-        return json_reply(state.find(request, Service)[1].model.tokenizer.named)
+        return json_reply(state.find(request, Service)[1].model.tokenizer.describe())
 
     return router

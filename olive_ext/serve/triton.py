@@ -71,7 +71,7 @@ def triton_routes(state: ServerState) -> APIRouter:
                 yield event(fields.reply(await outputs(handle, fields)))
                 return
             async for span in handle.spans():
-                if span.start < span.stop:
+                if span and span.start < span.stop:
                     yield event(fields.reply(fields.outputs(handle.generations[0], span.start, span.stop)))
 
         return event_stream(request.url.path, events())

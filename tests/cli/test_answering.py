@@ -42,6 +42,15 @@ def test_a_prompt_file_as_people_save_it(exact, encoding):
     assert answer(exact, "--prompt-file", "prompt.txt")["tokens"] == Model(exact).generate(TEXT, max_tokens=12).tokens
 
 
+def test_schemas_tools_and_scores(exact):
+    Path("schema.json").write_text('{"enum": ["é"]}', encoding="utf-16")
+    found = answer(exact, "-p", TEXT, "--json-schema", "schema.json", "--log-probs", "--score-prompt", "--min-p", 0.1)
+    assert found["text"] == '"é"' and len(found["log_probs"]) == len(found["tokens"])
+    assert len(found["prompt_log_probs"]) == found["prompt_tokens"] - 1
+    forced = "--tools", '[{"name": "now"}]', "--tool-choice", "now", "--no-thinking", "--template-arg", "a=1"
+    assert command("olive-ext", "generate", exact, "-p", "a", *forced).stdout == '{"name": "now", "arguments": {}}\n'
+
+
 def test_token_ids_and_a_prefix_file(long_llama):
     folder = build(long_llama.path, CONVERT | {"inputs_embeds": True}, OPTIMIZE)
     rows = long_llama.model.get_input_embeddings().weight.detach().numpy()[[7, 8]]

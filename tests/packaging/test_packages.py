@@ -25,6 +25,7 @@ REQUESTS = [
     ASK | {"bad_words": "", "stop_words": "", "pad_id": 2, "end_id": 2},
     ASK | {"temperature": 0.75, "top_k": 9, "random_seed": 7, "id": "mine", "exclude_input_in_output": True},
     ASK | {"text_input": "fox " * 70, "parameters": {"repetition_penalty": 1.5, "stop_words": ["e", "a"]}},
+    ASK | {"guided_decoding_guide_type": "regex", "guided_decoding_guide": "[a-z]{9}", "min_p": 0.5, "seed": 1},
 ]
 SECRET = "hf_" + "x" * 34
 
@@ -53,6 +54,30 @@ def test_a_package_holds_no_secret_and_no_path(own_llama, target, tmp_path):
     assert SECRET.encode() not in everything and tmp_path.name.encode() not in everything
     (folder / "chat_template.jinja").write_text(SECRET)
     assert "access token" in command("olive-ext", "package", folder, "--for", target, "-o", "other").stderr
+
+
+SCORE_ALONE = """
+import json, sys, types
+sys.modules["azureml_inference_server_http.api.aml_response"] = types.SimpleNamespace(AMLResponse=None)
+sys.modules["fastapi"] = None
+import score
+score.init()
+print(json.dumps(score.run(sys.argv[1])))
+assert all(name.partition(".")[0] != "olive_ext" or "azureml" in one.__file__ for name, one in sys.modules.items())
+"""
+
+
+def test_a_package_answers_a_chat_with_its_own_copy_of_the_runtime(quantized):
+    made, asked = package(quantized, "azureml"), {"messages": [{"role": "user", "content": "a"}], "n": 2}
+    asked |= {"tools": [{"type": "function", "function": {"name": "now"}}], "tool_choice": "required"}
+    libraries = os.pathsep.join(path for path in sys.path if path.endswith("-packages"))
+    printed = subprocess.check_output(
+        [sys.executable, "-S", "-c", SCORE_ALONE, json.dumps(asked)],
+        cwd=made / "code",
+        env=os.environ | {"AZUREML_MODEL_DIR": str(made / "model"), "PYTHONPATH": libraries},
+    )
+    calls = [choice["message"]["tool_calls"][0]["function"] for choice in json.loads(printed)["choices"]]
+    assert calls == [{"name": "now", "arguments": "{}"}] * 2
 
 
 def test_refusals(llama):

@@ -37,20 +37,22 @@ def kill_tree(process):
 
 @contextlib.contextmanager
 def running(arguments, ready, **options):
-    """Yields the process and the match of `ready` in its output."""
+    """Yields the process, whose `log` is a file with its output, and the match of `ready` there."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, Path(folder, "log").open("wb") as log:
         process = subprocess.Popen(
             list(map(str, arguments)), stdin=subprocess.DEVNULL, stdout=log, stderr=log, **options
         )
 
+        process.log = Path(log.name)
+
         def started():
-            output = Path(log.name).read_text(errors="replace")
+            output = process.log.read_text(errors="replace")
             assert process.poll() is None, output
             return re.search(ready, output)
 
         try:
             yield process, until(started)
-            assert "Traceback" not in (output := Path(log.name).read_text(errors="replace")) or process.poll(), output
+            assert "Traceback" not in (output := process.log.read_text(errors="replace")) or process.poll(), output
         finally:
             kill_tree(process)
 
