@@ -78,7 +78,7 @@ class Config:
         if unread:
             raise self.wrong(
                 f"sets {some(unread, 10)}, which the conversion cannot honour. If that has no effect on the "
-                "model, list it in StreamingOnnxConversion's 'ignore_config_keys'"
+                "model, list it in the pass's 'ignore_config_keys'"
             )
 
 

@@ -10,7 +10,6 @@ from olive_ext.checkpoints.families import FAMILIES
 from olive_ext.checkpoints.family import BIASES, read_activation
 from olive_ext.checkpoints.mixers import read_mixers
 from olive_ext.checkpoints.tensors import Tensors
-from olive_ext.checkpoints.tensors import check_tensor as check_tensor
 from olive_ext.description import EXPERTS, Decoder, Layer, MixtureOfExperts, SelfAttention
 from olive_ext.errors import OliveExtError, some
 from olive_ext.weights.recipe import Recipe

@@ -68,7 +68,7 @@ _ROPE = {
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
 GEMMA4 = Family(
-    "gemma4_text",
+    "gemma3_text",  # which GenAI drives alike, and knew first
     defaults(262144, 2304, 9216, 30, 8, 131072, num_key_value_heads=4, head_dim=256, global_head_dim=512)
     | {"hidden_activation": "gelu_pytorch_tanh", "sliding_window": 512, "rope_parameters": _ROPE}
     | {"tie_word_embeddings": True, "bos_token_id": 2, "eos_token_id": 1, "pad_token_id": 0}

@@ -75,7 +75,7 @@ def read_mixers(config: Config, family: Family, count: int, ignored: Collection[
     if window and not (family.slides or "sliding_window" in ignored or config.get("layer_types", list)):
         raise config.wrong(
             f"sets sliding_window to {window}, but its family has none. If that has no effect on the model, list it "
-            "in StreamingOnnxConversion's 'ignore_config_keys'"
+            "in the pass's 'ignore_config_keys'"
         )
 
     def mixer(layer: int, kind: str) -> Mixer:

@@ -13,6 +13,7 @@ from olive_ext.formats.spec import IN_PLACE
 from olive_ext.graph.emit import MICROSOFT, operator_of
 from olive_ext.graph.placement import capture_faults
 from olive_ext.graph.types import infer_types
+from olive_ext.providers.releases import needs_of, require_runtime
 from olive_ext.providers.table import CPU, Provider
 from olive_ext.weights.skeleton import Skeleton
 
@@ -127,6 +128,8 @@ def _check_loads(proto: onnx.ModelProto, provider: Provider) -> None:
     runtime = import_onnxruntime()
     if runtime is None:
         return
+    nodes = (node for graph in subgraphs(proto.graph) for node in graph.node)
+    require_runtime(needs_of(nodes), provider, runtime.__version__)
     options = runtime.SessionOptions()
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -92,8 +93,12 @@ def test_defaults_are_those_of_transformers(model_type):
     checkpoints.skip_if_unknown(model_type)
     # Granite 4's defaults call for layers that the builder lacks.
     bare = {"layer_types": ["attention"] * 32} if model_type == "granitemoehybrid" else {}
+    bare |= {"rope_theta": 5e5} if model_type == "olmo3" else {}  # whose default changed in transformers 5
     full = json.loads(transformers.AutoConfig.for_model(model_type, **bare).to_json_string())
-    assert describe({"model_type": model_type, **bare}, "bare") == describe(full, "full")
+    assumed, stated = describe({"model_type": model_type, **bare}, "bare"), describe(full, "full")
+    assert replace(assumed, layers=()) == replace(stated, layers=())
+    for pair in zip(assumed.layers, stated.layers, strict=True):  # pytest takes minutes to tell whole decoders apart
+        assert pair[0] == pair[1]
 
 
 def test_longrope_after_the_switch_and_in_a_long_buffer(tmp_path):

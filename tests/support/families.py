@@ -19,6 +19,7 @@ GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"]}
 SHARED_CACHES = {"num_hidden_layers": 4, "layer_types": GEMMA4["layer_types"] * 2, "num_kv_shared_layers": 2}
 SHARED_CACHES |= {"use_double_wide_mlp": True, "vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 32}
 MINISTRAL3 = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 4}
+MINISTRAL3 |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.2}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 QWEN35 = {"head_dim": 64, "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
@@ -58,7 +59,7 @@ CASES = {
     ),
     "granite4": ("granitemoehybrid", DENSE_GRANITE | {"position_embedding_type": "rope", "residual_multiplier": 0.5}),
     "smollm3": ("smollm3", {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 5}),
-    "ministral3": ("ministral3", {"head_dim": 32, "rope_parameters": MINISTRAL3 | {"llama_4_scaling_beta": 0.5}}),
+    "ministral3": ("ministral3", {"head_dim": 32, "rope_parameters": MINISTRAL3}),
     "olmo2": ("olmo2", {}),
     "olmo3": (
         "olmo3",
@@ -67,7 +68,7 @@ CASES = {
     "gemma4": ("gemma4_text", GEMMA4 | SHARED_CACHES),
     "gemma4-unified": ("gemma4_unified_text", GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
     "mixtral": ("mixtral", EXPERTS | {"sliding_window": 5}),
-    "qwen3-moe": ("qwen3_moe", QWEN_EXPERTS | {"head_dim": 32, "mlp_only_layers": [0]}),
+    "qwen3-moe": ("qwen3_moe", QWEN_EXPERTS | {"head_dim": 32, "mlp_only_layers": [0], "norm_topk_prob": True}),
     "granite-moe": ("granitemoe", EXPERTS | {"residual_multiplier": 0.22, "attention_multiplier": 0.1}),
     "gpt-oss": ("gpt_oss", EXPERTS | {"head_dim": 32, "sliding_window": 5} | rope("yarn", factor=4.0, **TRAINED)),
     "qwen3.5": ("qwen3_5_text", QWEN35),
