@@ -97,13 +97,10 @@ def describe_encoder(values: Mapping[str, Any], name: str, ignored: Collection[s
     def setting(key: str, kind: Any = PositiveInt) -> Any:
         return family.fixed[key] if key in family.fixed else config.need(family.keys.get(key, key), kind)
 
-    if values.get("auto_map") and "auto_map" not in ignored:
-        raise config.wrong(
-            "names code of its own in 'auto_map', which is never run. If that code computes what transformers' does, "
-            "list 'auto_map' in 'ignore_config_keys'"
-        )
-    if config.is_on("is_decoder") or config.get("position_embedding_type", str, "absolute") != "absolute":
-        raise config.wrong("sets 'is_decoder', or a 'position_embedding_type' other than absolute")
+    if config.is_on("is_decoder") or config.is_on("is_causal"):
+        raise config.wrong("makes a decoder of it, with 'is_decoder' or 'is_causal'")
+    if (kind := config.get("position_embedding_type", str, "absolute")) != "absolute":
+        raise config.wrong(f"has '{kind}' for 'position_embedding_type', and only absolute positions are built")
     if (activation := setting("hidden_act", str)) not in _ACTIVATIONS:
         raise config.wrong(f"has the activation '{activation}'; use one of {', '.join(_ACTIVATIONS)}")
     encoder = Encoder(
@@ -123,7 +120,7 @@ def describe_encoder(values: Mapping[str, Any], name: str, ignored: Collection[s
         raise config.wrong(f"has {encoder.heads} attention heads, which do not divide its width of {encoder.hidden}")
     if encoder.depth > MAX_LAYERS:
         raise config.wrong(f"has {encoder.depth} layers; the limit is {MAX_LAYERS}")
-    config.refuse_unread({*ignored, "is_causal"} if not values.get("is_causal") else ignored, unknown_too=False)
+    config.refuse_unread(ignored, unknown_too=False)
     return encoder
 
 

@@ -14,7 +14,7 @@ from olive_ext.checkpoints.repository import LocalRepository, Repository, check_
 from olive_ext.checkpoints.safetensors import read_safetensors
 from olive_ext.checkpoints.tensors import check_tensor
 from olive_ext.checkpoints.torch_archive import read_torch_archive
-from olive_ext.common.documents import decode_text, describe_invalid
+from olive_ext.common.documents import decode_text, describe_invalid, listed
 from olive_ext.encoder_description import Dense, LayerNorm, Normalize, Pooling, PoolingMode, VectorLayer
 from olive_ext.errors import OliveExtError
 from olive_ext.formats.paths import relative_name
@@ -109,7 +109,7 @@ def _pooling(repository: Repository, module: _Module) -> Pooling:
     repository.file(name := module.file("config.json"))  # without which its modes would be a guess
     config = _settings(repository, name)
     named = config.get("pooling_mode", PoolingMode | list[PoolingMode])
-    modes = [named] if isinstance(named, str) else named or [m for key, m in _OLD_SWITCHES.items() if config.is_on(key)]
+    modes = listed(named) or [mode for key, mode in _OLD_SWITCHES.items() if config.is_on(key)]
     return Pooling(tuple(modes or ["mean"]), config.is_on("include_prompt", True))
 
 
@@ -173,7 +173,8 @@ def read_modules(repository: Repository, hidden: int, notes: list[str]) -> Sente
         notes.append(f"{repository.name} has no {_MODULES}, so it gets mean pooling, as in sentence-transformers.")
         pooling, modules = Pooling(("mean",), includes_prompt=True), []
     layers: list[VectorLayer] = []
-    width, weights = hidden * len(pooling.modes), {}
+    weights: dict[str, Recipe] = {}
+    width = hidden * len(pooling.modes)
     for module in modules:
         layers.append(layer := _layer(repository, module, width))
         width, weights = layer.width, weights | _weights(repository, module, layer)

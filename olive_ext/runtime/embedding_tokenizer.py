@@ -51,7 +51,7 @@ class EmbeddingTokenizer:
         return found
 
     def _from_ids(self, ids: Sequence[int]) -> Encoded:
-        if not isinstance(ids, Sequence | np.ndarray) or not all(isinstance(token, Integral) for token in ids):
+        if not isinstance(ids, list | tuple | np.ndarray) or not all(isinstance(token, Integral) for token in ids):
             raise OliveExtError("Give a list of texts, or a list of lists of token ids.")
         for token in (min(ids), max(ids)) if len(ids) else ():
             if not 0 <= token < self._vocab:
@@ -59,8 +59,8 @@ class EmbeddingTokenizer:
         return Encoded(np.array(ids[: self._limit], np.int64), len(ids) > self._limit)
 
     def _prompt_length(self, prompt: str) -> int:
-        ids = self._from_texts([prompt], len(prompt))[0].ids if prompt else ()
-        last = self._inner.get_added_tokens_decoder().get(int(ids[-1])) if len(ids) else None
+        ids = self._from_texts([prompt], len(prompt))[0].ids.tolist() if prompt else []
+        last = self._inner.get_added_tokens_decoder().get(ids[-1]) if ids else None
         return len(ids) - bool(last and last.special)
 
     def encode(self, texts: Sequence[Text], prompt: str) -> list[Encoded]:

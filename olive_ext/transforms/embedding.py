@@ -96,8 +96,13 @@ class StreamingEmbeddingBuilder(Transform):
 
     def _body(self, checkpoint: Checkpoint, context: Context) -> _Body:
         repository, provider, kind = checkpoint.repository, context.provider, checkpoint.config["model_type"]
-        name, precision = f"The config of {repository.name}", self.precision
-        precision = precision or ("float16" if provider.is_gpu else "float32")
+        name = f"The config of {repository.name}"
+        precision = self.precision or ("float16" if provider.is_gpu else "float32")
+        if checkpoint.config.get("auto_map") and "auto_map" not in self.ignore_config_keys:
+            raise OliveExtError(
+                f"{name} names code of its own, which is never run. If that computes what transformers' "
+                f"'{kind}' does, list 'auto_map' in this pass's 'ignore_config_keys'."
+            )
         if kind in ENCODERS:
             encoder = describe_encoder(checkpoint.config, name, self.ignore_config_keys)
             weights = bind_encoder(encoder, kind, checkpoint.tensors, repository.name)
@@ -118,8 +123,6 @@ class StreamingEmbeddingBuilder(Transform):
         config, kind = with_floats(checkpoint.config), checkpoint.config["model_type"]
         if config.get("is_encoder_decoder"):
             raise OliveExtError(f"'{kind}' is an encoder-decoder model, which olive-ext cannot build for embeddings.")
-        if config.get("auto_map") and "auto_map" not in self.ignore_config_keys:
-            raise OliveExtError(f"{checkpoint.repository.name} needs code of its own ('auto_map'), which is never run.")
         require_package("torch", f"'{kind}' has no builder, and exporting it")
         from olive_ext.transforms.export import export
 

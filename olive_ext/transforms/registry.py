@@ -21,7 +21,8 @@ _WITH_TWINS: tuple[type[Transform], ...] = (
     StreamingSplitModel,
     StreamingModelBuilder,
 )
-TRANSFORMS = {kind.__name__.lower(): kind for kind in (*_WITH_TWINS, StreamingEmbeddingBuilder)}
+_KINDS: tuple[type[Transform], ...] = (*_WITH_TWINS, StreamingEmbeddingBuilder)
+TRANSFORMS = {kind.__name__.lower(): kind for kind in _KINDS}
 TWINS = {kind.twin_of.lower(): kind.__name__ for kind in _WITH_TWINS}
 """By the stock pass's type, in lower case."""
 

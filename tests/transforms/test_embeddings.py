@@ -142,7 +142,7 @@ def test_bad_calls(built, exact):
     for texts, options, message in [
         ([], {}, "no text"),
         ([1, 2], {}, "lists of token ids"),
-        ([None], {}, "lists of token ids"),
+        ([b"text"], {}, "lists of token ids"),
         ([[320]], {}, "no token 320"),
         ("\ud800", {}, "not valid Unicode"),
         ("a", {"dimensions": 65}, "1 to 64"),

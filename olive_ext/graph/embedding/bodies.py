@@ -65,12 +65,11 @@ def decoder_body(decoder: Decoder, weights: Mapping[str, Recipe], provider: Prov
     set_result(graph, result, "last_hidden_state", (*TOKEN_AXES, decoder.hidden))
     prune(graph)
     token_input(graph, "attention_mask").shape = ir.Shape(TOKEN_AXES)
-    if has_exact_attention(provider):
+    unfused: set[type] = set() if has_exact_attention(provider) else {blocks.Attention}
+    if not unfused:
         _attend_without_cache(graph, provider, half=half)
     record_decoder(model, decoder, {})  # for the fuser alone: it is no model for GenAI
-    fuse(
-        model, provider, half=half, in_place=False, skip=set() if has_exact_attention(provider) else {blocks.Attention}
-    )
+    fuse(model, provider, half=half, in_place=False, skip=unfused)
     model.metadata_props.clear()
     _compute_input(graph, POSITIONS, lambda e, tokens: steps(e, length(e, tokens)))
     return model
