@@ -30,16 +30,18 @@ def _count_on_device(graph: ir.Graph, hidden: int) -> None:
             node.replace_input_with(1, places)
         for index, value in enumerate(lengths if node.op_type == _ATTENTION else (), _LENGTHS):
             node.replace_input_with(index, value)
+        if node.op_type == "ReduceMax" and node.inputs[0] is inputs.get("positions"):  # which exists only for int32
+            largest = e("ReduceMax", e.cast(inputs["positions"], _INT32))
+            node.outputs[0].replace_all_uses_with(e.cast(largest, ir.DataType.INT64))
     prune(graph)
 
 
-def _can_record(graph: ir.Graph, provider: Provider, context: int) -> bool:
-    """A window needs the sequence's length on the host. Under capture it would be ignored."""
+def _can_record(graph: ir.Graph, provider: Provider) -> bool:
     constants = set(graph.initializers.values())
     for node in graph:
         if all(value is None or value in constants for value in node.inputs):  # folded when the model is loaded
             constants.update(node.outputs)
-        elif node.op_type not in provider.recorded or 0 < node.attributes.get_int("local_window_size", 0) < context:
+        elif node.op_type not in provider.recorded:
             return False
     return True
 
@@ -52,7 +54,7 @@ def for_capture(model: ir.Model, provider: Provider, *, alone: bool) -> ir.Model
         return model
     trial = model.clone()
     _count_on_device(trial.graph, section["decoder"]["hidden_size"])
-    if not _can_record(trial.graph, provider, section["context_length"]):
+    if not _can_record(trial.graph, provider):
         return model
     trial.metadata_props[CAPTURABLE] = "1"
     return trial

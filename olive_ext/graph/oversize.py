@@ -65,14 +65,16 @@ class _Splitter:
     def lookup(self, node: ir.Node) -> Value | None:
         """Each part is asked for its nearest row, and the answer is that of the last part that starts before it."""
         e, indices, result, table = self.e, node.inputs[1], None, recipe_of(_stored(node.inputs[0]))
+        packed = node.op_type == "Gather" and table is not None and table.dtype == np.uint8  # which Where does not take
         for run in self.runs(node.inputs[0], 0):
             assert indices is not None and table is not None
             first, last, zero = (np.array(n, np.int32) for n in (run.start, len(run) - 1, 0))
             own = e("Sub", e.cast(indices, ir.DataType.INT32), first)
             found = self.copy(node, self.by_rows(node, run) | {1: e("Min", e("Max", own, zero), last)})
             earlier = e("Unsqueeze", e("Less", own, zero), list(range(1 - len(table.shape), 0)))
+            found = e.cast(found, ir.DataType.FLOAT16) if packed else found
             result = found if result is None else e("Where", earlier, result, found)
-        return result
+        return e.cast(result, ir.DataType.UINT8) if result is not None and packed else result
 
 
 def _stored(value: Value | None) -> Value | None:
@@ -81,9 +83,15 @@ def _stored(value: Value | None) -> Value | None:
     return maker.inputs[0] if maker is not None and maker.op_type in ("Reshape", "Transpose") else value
 
 
-def split_oversize(model: ir.Model, limit: int) -> None:
-    if not any(recipe.nbytes > limit for value in model.graph.initializers.values() if (recipe := recipe_of(value))):
-        return
+def _oversize(model: ir.Model, limit: int) -> set[str]:
+    weights = ((name, recipe_of(value)) for name, value in model.graph.initializers.items())
+    return {name for name, recipe in weights if recipe and recipe.nbytes > limit}
+
+
+def split_oversize(model: ir.Model, limit: int) -> list[str]:
+    """Returns the names of the weights that were split. A layer's experts stay whole, and are bound in segments."""
+    if not (names := _oversize(model, limit)):
+        return []
     splitter = _Splitter(model, limit)
     for node in list(model.graph):
         e, result = splitter.e.before(node), None
@@ -94,3 +102,4 @@ def split_oversize(model: ir.Model, limit: int) -> None:
         if result is not None:
             replace(node.outputs[0], result)
     prune(model.graph)
+    return sorted(names - _oversize(model, limit))

@@ -6,7 +6,7 @@ import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ class Gpu:
     name: str
     memory: int
     """Its own memory, which is small or nothing for an integrated one."""
-    available: int | None
+    available: int | None = field(compare=False)
     luid: str | None = None
     """Windows' name for the adapter, as GenAI takes it. Unlike a number, it means the same to everyone."""
     max_buffer: int | None = None

@@ -10,14 +10,21 @@ from importlib import metadata
 from packaging.requirements import Requirement
 
 from olive_ext.common.privacy import import_onnxruntime
-from olive_ext.hardware.gpus import Gpu, find_gpus
+from olive_ext.hardware.gpus import Gpu, find_gpus, webgpu_adapters
 from olive_ext.hardware.machine import memory_supplies
+from olive_ext.hardware.webgpu import has_plugin
 from olive_ext.preflight.stock_faults import why_it_cannot_run
-from olive_ext.providers.table import PROVIDERS, parse_provider
+from olive_ext.providers.table import PROVIDERS, WEBGPU, parse_provider
 
 # For each extra, its ONNX Runtime and its GenAI. The builds of either share one folder, and overwrite each other.
-_BUILDS = {one.extra: tuple(Requirement(name).name for name in one.packages[:2]) for one in reversed(PROVIDERS.values())}
-_OTHER_RUNTIMES = tuple(f"onnxruntime-{name}" for name in ("windowsml", "openvino", "rocm", "migraphx", "training"))
+_BUILDS = {
+    one.extra: tuple(Requirement(name).name for name in one.packages[:2])
+    for one in reversed(PROVIDERS.values())
+    if one is not WEBGPU
+}
+_OTHER_RUNTIMES = tuple(
+    f"onnxruntime-{name}" for name in ("windowsml", "openvino", "rocm", "migraphx", "training", "webgpu")
+)
 _RUNTIMES = (*(runtime for runtime, _ in _BUILDS.values()), *_OTHER_RUNTIMES)
 _GENAIS = tuple(genai for _, genai in _BUILDS.values())
 
@@ -27,6 +34,7 @@ class Installation:
     versions: dict[str, str]
     providers: list[str]
     gpus: list[Gpu]
+    webgpu_adapters: list[Gpu]
     memory: dict[str, int]
     problems: list[str]
     notes: list[str]
@@ -43,7 +51,7 @@ def _mend(versions: Mapping[str, str], gpus: list[Gpu]) -> str:
 
 def examine() -> Installation:
     versions = {"python": platform.python_version()}
-    for name in ("olive-ext", "olive-ai", "transformers", "torch", *_RUNTIMES, *_GENAIS):
+    for name in ("olive-ext", "olive-ai", "transformers", "torch", *_RUNTIMES, *_GENAIS, WEBGPU.packages[2]):
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     gpus, providers, faults = find_gpus(), [], []
@@ -52,7 +60,7 @@ def examine() -> Installation:
             faults.append(f"{' and '.join(present)} are installed over each other, in one folder.")
     try:
         if runtime := import_onnxruntime():
-            providers = runtime.get_available_providers()
+            providers = [*runtime.get_available_providers(), *[WEBGPU.name] * has_plugin()]
         else:
             faults.append("No ONNX Runtime is installed, so models can be built but not loaded.")
     except Exception as error:  # a half-overwritten package fails in any way
@@ -63,4 +71,6 @@ def examine() -> Installation:
     light = "This is a light install. `olive run`, stock passes, evaluators and calibration need the extra olive."
     note = why_it_cannot_run("ModelBuilder") if "olive-ai" in versions else light
     memory = {supply.name: supply.bytes for supply in memory_supplies()}
-    return Installation(versions, providers, gpus, memory, problems, [note] if note else [])
+    return Installation(
+        versions, list(dict.fromkeys(providers)), gpus, webgpu_adapters(), memory, problems, [note] if note else []
+    )

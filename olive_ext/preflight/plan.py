@@ -6,7 +6,8 @@ from pathlib import Path
 
 from olive_ext.checkpoints.repository import Repository, files_used
 from olive_ext.common.documents import dump_json
-from olive_ext.errors import OliveExtError
+from olive_ext.common.units import format_size
+from olive_ext.errors import OliveExtError, some
 from olive_ext.formats.companions import Companion
 from olive_ext.formats.spec import GENAI_CONFIG, IN_PLACE, ModelSpec
 from olive_ext.graph.capture import for_capture
@@ -86,8 +87,8 @@ def _finish(lazy_model: LazyModel, context: Context, *, final: bool) -> None:
     provider, graphs = context.provider, lazy_model.graphs
     for name, model in graphs.items() if final else ():
         streamline(model, provider)
-        if limit := largest_buffer(provider):
-            split_oversize(model, limit)
+        if (limit := largest_buffer(provider)) and (split := split_oversize(model, limit)):
+            context.notes.append(f"Split to fit a GPU buffer of {format_size(limit)}: {some(split)}.")
         graphs[name] = for_capture(model, provider, alone=len(graphs) == 1)
 
 

@@ -36,6 +36,8 @@ class Running:
     """None if this machine has no device of the kind."""
     split: Split | None = None
     """A way to spread a model that does not fit one device."""
+    max_buffer: int | None = None
+    """The device's limit for one buffer."""
 
     @property
     def total(self) -> int:
@@ -88,10 +90,12 @@ def running_need(plan: Plan, device: Device, context: int | None, batch: int) ->
     spec, provider, ram = plan.spec, device.provider, min(memory_supplies())
     context = context or min(spec.context, USUAL_CONTEXT)
     cards = gpus_for(provider)
-    supply = with_gpu(device).supply() if cards or device.index is not None or not provider.is_gpu else None
+    chosen = with_gpu(device) if cards or device.index is not None or not provider.is_gpu else None
+    supply, limit = chosen.supply() if chosen else None, chosen.gpu.max_buffer if chosen and chosen.gpu else None
     if spec.staged and cards:
-        supply = Supply(sum(gpu.memory for gpu in cards) + ram.bytes, "this machine, with all its GPUs and its RAM,")
-    running = Running(context, batch, *spec.memory(provider, context, batch), supply)
+        usable = cards if provider is CUDA else cards[:1]
+        supply = Supply(sum(gpu.memory for gpu in usable) + ram.bytes, "this machine, with all its GPUs and its RAM,")
+    running = Running(context, batch, *spec.memory(provider, context, batch), supply, max_buffer=limit)
     if provider is CUDA and cards and not running.fits and not spec.staged:
         return replace(running, split=_proposed_split(plan.lazy_model, cards, ram, context, batch))
     return running

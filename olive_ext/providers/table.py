@@ -202,6 +202,7 @@ WEBGPU = Provider(
     recorded=webgpu.RECORDED,
     scales_stream=True,
     packs_floats=True,
+    shared_caches=False,
     attention_positions=False,
     padding_masks=False,
     norms_in_attention=True,

@@ -2,6 +2,8 @@
 
 ALLOW_SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
 """The plug-in's own switch for an adapter that is drawn in software."""
+SAFE_STEP = 31
+"""The most tokens for which its attention is right on Vulkan."""
 
 _RECORDED = (
     "Add Sub Mul Div Min Max Clip Neg Exp Log Sqrt Erf Floor Tanh Sigmoid Softplus Softmax Relu Equal Greater Less "

@@ -14,21 +14,23 @@ from olive_ext.runtime.sessions import open_session
 
 _TYPES = {"float32": 1, "int32": 6, "int64": 7, "float16": 10}
 _IR_VERSION, _OPSET, _INTEGER = 8, 17, 2
+_SESSIONS: dict[tuple[str, int | None], dict[bytes, Any]] = {}
+"""By device. They are kept for good, since a tensor must not outlive the session that made it."""
 
 
 @cache
-def _graph(operator: str, dtypes: tuple[str, ...]) -> bytes:
-    """Written field by field, since running does without the onnx package."""
+def one_node(operator: str, dtypes: tuple[str, ...], domain: str = "", **attributes: int) -> bytes:
+    """A model whose inputs are named by their numbers. It is written by hand, since running does without onnx."""
 
     def declared(name: str, dtype: str) -> bytes:
         return message((1, name), (2, message((1, message((1, _TYPES[dtype]))))))
 
     names = [str(index) for index in range(len(dtypes))]
-    axis = [(5, message((1, "axis"), (3, 0), (20, _INTEGER)))] if operator == "Concat" else []
-    node = message(*((1, name) for name in names), (2, "result"), (4, operator), *axis)
+    settings = ((5, message((1, name), (3, value), (20, _INTEGER))) for name, value in attributes.items())
+    node = message(*((1, name) for name in names), (2, "result"), (4, operator), *settings, (7, domain))
     inputs = ((11, declared(*pair)) for pair in zip(names, dtypes, strict=True))
     graph = message((1, node), (2, operator), *inputs, (12, declared("result", dtypes[0])))
-    return message((1, _IR_VERSION), (7, graph), (8, message((2, _OPSET))))
+    return message((1, _IR_VERSION), (7, graph), (8, message((1, domain), (2, 1 if domain else _OPSET))))
 
 
 class DeviceOps:
@@ -37,12 +39,14 @@ class DeviceOps:
         assert runtime is not None
         self._runtime, self._device, self._options = runtime, device, runtime.RunOptions()
         self.place = device.provider.kind, device.index if device.provider is CUDA else 0
-        self._sessions: dict[bytes, Any] = {}
+        self._sessions = _SESSIONS.setdefault((device.provider.kind, device.index), {})
         if device.provider is CUDA:  # or each session's arena would keep all that it ever held
             self._options.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{device.index}")
 
-    def _compute(self, operator: str, dtype: str, tensors: Sequence[Any], *numbers: Sequence[int]) -> Any:
-        graph = _graph(operator, (*[dtype] * len(tensors), *["int64"] * len(numbers)))
+    def _compute(
+        self, operator: str, dtype: str, tensors: Sequence[Any], *numbers: Sequence[int], **attributes: Any
+    ) -> Any:
+        graph = one_node(operator, (*[dtype] * len(tensors), *["int64"] * len(numbers)), **attributes)
         if graph not in self._sessions:
             self._sessions[graph] = open_session(graph, self._device, 1, alone=False, batches=False)
         binding = self._sessions[graph].io_binding()
@@ -62,7 +66,7 @@ class DeviceOps:
         return tensor if whole else self._compute("Gather", dtype, [tensor], rows)
 
     def joined(self, dtype: str, tensors: Sequence[Any]) -> Any:
-        return self._compute("Concat", dtype, tensors) if len(tensors) > 1 else tensors[0]
+        return self._compute("Concat", dtype, tensors, axis=0) if len(tensors) > 1 else tensors[0]
 
     def resized(self, dtype: str, cache: Any, length: int) -> Any:
         """Along the third of four axes."""

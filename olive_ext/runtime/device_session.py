@@ -48,15 +48,23 @@ class DeviceSession(Session):
         self._groups: list[_Group] = []
         self._checkpoints: dict[int, dict[str, Any]] = {}
 
+    def __del__(self) -> None:
+        """ONNX Runtime crashes if a session goes before its bindings and its captured steps."""
+        self._drop_replays(self._groups)
+        self._groups, self._checkpoints = [], {}
+
+    def _drop_replays(self, groups: Sequence[_Group]) -> None:
+        for group in groups:
+            if group.replay:
+                self._session.release_captured_graph(group.replay.number)
+                group.replay = None
+
     def _regroup(self, wanted: Iterable[list[int]], sources: Sequence[_Group]) -> list[_Group]:
         """Makes these groups out of `sources`, which go. A row that is in none of them starts as zeros."""
         ops, made = self._ops, [_Group(rows) for rows in wanted if rows]
         homes = {row: group for group in sources for row in group.rows}
         self._groups = [group for group in self._groups if group not in sources]
-        for group in sources:
-            if group.replay:
-                self._session.release_captured_graph(group.replay.number)
-                group.replay = None
+        self._drop_replays(sources)
         for state in self._states:  # one at a time, so that the cache is never held twice
             old = {group: group.tensors.pop(state.input) for group in sources}
             for group in made:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from olive_ext.common.privacy import import_onnxruntime
+from olive_ext.errors import OliveExtError
 from olive_ext.formats.spec import GraphSpec, ModelSpec
 from olive_ext.hardware.devices import CannotStart, Device
 from olive_ext.runtime.backend import IDLE
@@ -16,6 +17,7 @@ from olive_ext.runtime.device_session import DeviceSession
 from olive_ext.runtime.folder import BuiltModel
 from olive_ext.runtime.host_session import HostSession
 from olive_ext.runtime.sessions import Session, Step, open_session
+from olive_ext.runtime.webgpu_faults import longest_right_step
 
 
 def _stage(path: Path, spec: ModelSpec, graph: GraphSpec, device: Device, threads: int, batches: bool) -> Session:
@@ -47,7 +49,8 @@ class OrtBackend:
         pairs = zip(spec.graphs, devices, strict=True)
         self._stages = [_stage(folder.path, spec, graph, device, threads, batches) for graph, device in pairs]
         self._names = {tensor.role: tensor.name for graph in spec.graphs for tensor in (*graph.inputs, *graph.outputs)}
-        self._hidden = spec.hidden
+        self._hidden, self._rope_limit = spec.hidden, spec.rope_limit or sys.maxsize
+        self._longest = min(longest_right_step(device) or sys.maxsize for device in devices)
         self.resumes, self.rewinds, self.takes_prefix = spec.in_place, spec.rewindable, "embeddings" in self._names
         self.chunk = min(device.provider.prefill_chunk for device in devices)
         self.row_overhead = -(-profile.fixed_states // max(profile.cache, 1))
@@ -73,9 +76,22 @@ class OrtBackend:
         if rows > most:
             parts = (slice(start, start + most) for start in range(0, rows, most))
             return np.concatenate([self.run(first + p.start, tokens[p], lengths[p], prefix).copy() for p in parts])
+        if count > self._longest:
+            return self._in_pieces(first, tokens, lengths, prefix)
         if count == 1 and (more := self.sizes[0] - rows) > 0:
             tokens, lengths = np.vstack([tokens, np.full((more, 1), IDLE)]), np.append(lengths, [1] * more)
         return self._step(first, tokens, lengths, prefix)[:rows]
+
+    def _in_pieces(self, first: int, tokens: np.ndarray, lengths: np.ndarray, prefix: np.ndarray | None) -> np.ndarray:
+        if lengths[0] > self._rope_limit:
+            raise OliveExtError(
+                f"Past {self._rope_limit} tokens this model must read a prompt in one step, which the WebGPU plug-in "
+                "miscomputes on this adapter. Use a shorter prompt, a newer plug-in, or another provider."
+            )
+        held = lengths - tokens.shape[1]
+        for piece in np.array_split(tokens, -(-tokens.shape[1] // self._longest), axis=1):
+            logits = self._step(first, piece, held := held + piece.shape[1], prefix)
+        return logits
 
     def _step(self, first: int, tokens: np.ndarray, lengths: np.ndarray, prefix: np.ndarray | None) -> np.ndarray:
         (rows, count), names = tokens.shape, self._names

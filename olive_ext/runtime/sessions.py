@@ -16,6 +16,8 @@ from olive_ext.hardware.webgpu import register_plugin
 from olive_ext.providers.table import CPU, CUDA, DIRECTML, WEBGPU
 
 Values = dict[str, np.ndarray]
+_ONE_ROW_MLP = "MatMulNBitsMlpFusion"
+"""Its kernel takes one row only, so a request would get other bits alone than in a batch."""
 
 
 class Step(NamedTuple):
@@ -68,7 +70,10 @@ def open_session(
             options.add_provider_for_devices(offered[:1], settings)
         with _plain_attention(batches and provider is CPU):
             source = graph if isinstance(graph, bytes) else str(graph)
-            session = runtime.InferenceSession(source, options, providers, enable_fallback=0)
+            unfused = [_ONE_ROW_MLP] if batches and provider.fused_mlp else []
+            session = runtime.InferenceSession(
+                source, options, providers, enable_fallback=0, disabled_optimizers=unfused
+            )
     except Exception as error:  # ONNX Runtime's errors have no common base
         name = "a graph" if isinstance(graph, bytes) else graph
         raise CannotStart(f"ONNX Runtime cannot load {name} on {device}: {error}") from None

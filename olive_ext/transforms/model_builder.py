@@ -12,6 +12,7 @@ from olive_ext.errors import OliveExtError
 from olive_ext.graph.emit import Emitter
 from olive_ext.graph.genai import recorded_decoder
 from olive_ext.graph.genai_search import GenaiSearch, record_search
+from olive_ext.providers.table import WEBGPU
 from olive_ext.transforms.base import SINGLE, Context, LazyModel, Transform, make_transform
 from olive_ext.transforms.conversion import StreamingOnnxConversion
 from olive_ext.transforms.optimization import StreamingOrtTransformersOptimization
@@ -27,9 +28,7 @@ _ONLY_OFF = {
     "metadata_only": "it always builds the model",
     "config_only": "it always builds the model",
     "use_qdq": "weights are written as MatMulNBits",
-    "use_8bits_moe": "it builds no expert layers",
-    "use_webgpu_fp32": "it does not build for WebGPU",
-    "enable_webgpu_graph": "it does not build for WebGPU",
+    "use_8bits_moe": "experts get the bits of 'precision'; 'eight_bit_nodes' in 'quantization' chooses others",
     "use_cuda_bf16": "activations are float16 or float32",
     "enable_cuda_graph": "its CUDA graphs compute some shapes on the host, which graph capture forbids",
     "exclude_embeds": "the graph always takes token ids; StreamingOnnxConversion's 'inputs_embeds' adds embeddings",
@@ -68,6 +67,12 @@ class StreamingModelBuilder(Transform):
     int4_nodes_to_exclude: Names | None = Field(default=None, description="Nodes that keep their float weights.")
     quantization: dict[str, Any] | None = Field(default=None, description="Further options of StreamingQuantization.")
     shared_embeddings: bool | None = Field(default=None, description="False keeps the embedding in floats.")
+    use_webgpu_fp32: bool = Field(
+        default=False, description="On WebGPU, keep quantized models' activations in float32."
+    )
+    enable_webgpu_graph: bool | None = Field(
+        default=None, description="Has no effect: a step is captured if it can be."
+    )
     prune_lm_head: bool = Field(default=False, description="Give logits for each sequence's last token only.")
     include_hidden_states: bool = Field(default=False, description="Also give `hidden_states`, for every position.")
     filename: str = Field(default=f"{SINGLE}.onnx", description="The graph's file name.")
@@ -140,7 +145,8 @@ class StreamingModelBuilder(Transform):
             _give_hidden_states(graph)
         if self.search:
             record_search(graph, self.search, context.provider)
-        half = self.precision == "fp16" or (self.precision in BITS and context.provider.is_gpu)
+        wide = not context.provider.is_gpu or (self.use_webgpu_fp32 and context.provider is WEBGPU)
+        half = self.precision == "fp16" or (self.precision in BITS and not wide)
         optimizer = StreamingOrtTransformersOptimization(float16=half, keep_io_types=False if half else None)
         optimizer.apply(lazy_model, context)
         if quantizer := self._quantizer():

@@ -9,6 +9,7 @@ from olive_ext.cli.tables import print_json, print_table
 from olive_ext.common.console import say
 from olive_ext.common.units import format_size
 from olive_ext.errors import OliveExtError
+from olive_ext.hardware.gpus import Gpu
 
 
 def _problems_of(name: str) -> list[str]:
@@ -22,6 +23,11 @@ def _problems_of(name: str) -> list[str]:
             return run_preflight(workflow, builder_for(workflow)).problems
     except OliveExtError as error:
         return [str(error)]
+
+
+def _adapter(gpu: Gpu) -> str:
+    sizes = f"{format_size(gpu.memory)}, {format_size(gpu.max_buffer or 0)} in one buffer"
+    return f"{gpu.name}, {sizes}" + f" (software: used only with --device-id {gpu.index})" * gpu.is_software
 
 
 def show_doctor(workflow: str | None, *, as_json: bool) -> None:
@@ -38,6 +44,7 @@ def show_doctor(workflow: str | None, *, as_json: bool) -> None:
                 *found.versions.items(),
                 ("providers", ", ".join(found.providers) or "none"),
                 *(gpus or [("GPUs", "none found")]),
+                *((f"WebGPU {gpu.index}", _adapter(gpu)) for gpu in found.webgpu_adapters),
                 *((name, format_size(size)) for name, size in found.memory.items()),
                 ("problems", len(found.problems) or "none"),
             ]
