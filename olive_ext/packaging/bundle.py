@@ -30,7 +30,7 @@ _RUNTIME = (
 )
 _LIBRARIES = (
     "jinja2>=3.1.6,<4",
-    "llguidance>=1.5,<2",
+    "llguidance>=1.9,<2",
     "nvidia-ml-py",
     "psutil>=6",
     "pydantic>=2.8,<3",

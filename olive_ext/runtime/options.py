@@ -125,7 +125,7 @@ class Options(BaseModel):
             raise ValueError("'tool_choice': a call is required, and there are no 'tools'")
         offered = self.offered
         if unknown := [name[:128] for name in self.forced if name not in offered]:
-            raise ValueError(f"'tool_choice': there is no tool '{unknown[0]}'")
+            raise ValueError(f"'tool_choice': there is no tool {unknown[0]!r}")
         if taken := self.template_args.keys() & {"self", "messages", "tools"}:
             raise ValueError(f"the template argument '{min(taken)}': that name is taken")
         return self

@@ -46,12 +46,17 @@ def shares(
     """Weights in proportion to each token's chance, filtered in transformers' order."""
     with np.errstate(over="ignore"):
         weights = np.exp((scores - scores.max()) / np.float32(max(temperature, 1e-6)))
-    if 0 < top_k < scores.size or top_p < 1:
-        ranked = np.sort(weights)[::-1][: top_k or None]
-        total = np.cumsum(ranked, dtype=np.float64)
-        weights[weights < ranked[np.searchsorted(total, top_p * total[-1])]] = 0
+    if (by_rank := 0 < top_k < scores.size) or top_p < 1:
+        if by_rank:
+            ranked = np.sort(np.partition(weights, -top_k)[-top_k:])[::-1]
+            whole = ranked.sum(dtype=np.float64)
+        else:  # those that together could not fill what top_p leaves out need no sorting
+            whole = weights.sum(dtype=np.float64)
+            ranked = np.sort(weights[weights >= np.float32((1 - top_p) * whole / weights.size / 2)])[::-1]
+        last = min(int(np.searchsorted(np.cumsum(ranked, dtype=np.float64), top_p * whole)), len(ranked) - 1)
+        weights *= weights >= ranked[last]
     if min_p:
-        weights[weights < min_p] = 0
+        weights *= weights >= min_p
     if typical_p < 1:
         _keep_typical(weights, typical_p)
     return weights
@@ -94,8 +99,10 @@ class Sampler:
             return best
         options = self._options
         weights = shares(scores, self._temperature, options.top_k, options.top_p, options.min_p, options.typical_p)
-        total = np.cumsum(weights, dtype=np.float64)
-        return int(np.searchsorted(total, self._random.random() * total[-1], side="right"))
+        left = np.flatnonzero(weights > 0) if options.filters else None
+        total = np.cumsum(weights if left is None else weights[left], dtype=np.float64)
+        drawn = int(np.searchsorted(total, self._random.random() * total[-1], side="right"))
+        return drawn if left is None else int(left[drawn])
 
     def note(self, token: int) -> None:
         (self._seen.add if isinstance(self._seen, set) else self._seen.append)(token)

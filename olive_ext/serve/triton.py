@@ -46,6 +46,7 @@ def triton_routes(state: ServerState) -> APIRouter:
     @model.get("/ready")
     async def ready(request: Request) -> Response:
         _require_model(request, 400)
+        state.find(request, Service)
         return Response()
 
     @model.get("")
