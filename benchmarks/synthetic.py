@@ -1,7 +1,9 @@
 """Checkpoints of real shapes with random weights, written in little memory."""
 
 import json
+import math
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +12,7 @@ from huggingface_hub import snapshot_download
 from olive_ext.checkpoints.describe import describe
 
 REAL = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
+REAL["granite-moe"] = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "torch_dtype": "float16", "hidden_act": "silu"}
 _LLAMA |= {"rms_norm_eps": 1e-5, "rope_theta": 10_000.0, "bos_token_id": 1, "eos_token_id": 2}
 _KEYS = (
@@ -22,13 +25,46 @@ SHAPES = {
     "70B-3-layers": (8192, 28672, 3, 64, 8, 128256, 8192),  # Llama 3
     "70B-empty": (8192, 28672, 80, 64, 8, 128256, 8192),  # a sparse file, for the preflight
 }
+_QWEN = {"model_type": "qwen3_moe", "hidden_size": 4096, "num_attention_heads": 64, "head_dim": 128}
+_QWEN |= {"moe_intermediate_size": 1536, "norm_topk_prob": True, "max_position_embeddings": 40960, "rope_theta": 1e6}
+_GPT_OSS = {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}
+EXPERTS = {  # the keys that are left out have the family's defaults
+    "qwen3-235B-2-layers": _QWEN | {"num_hidden_layers": 2},
+    "qwen3-235B-empty": _QWEN | {"num_hidden_layers": 94},
+    "gpt-oss-120b-2-layers": _GPT_OSS | {"num_hidden_layers": 2},
+    "gpt-oss-120b-empty": _GPT_OSS,
+}
 _SHARD_BYTES = 5 * 10**9
+
+
+def _as_published(shapes: dict, packed: bool) -> Iterator[tuple[str, tuple]]:
+    """Qwen has a tensor for each expert. gpt-oss has them together, in MXFP4."""
+    for name, shape in shapes.items():
+        module, _, leaf = name.rpartition(".experts.")
+        if not module:
+            yield name if packed else name.replace("mlp.router", "mlp.gate"), shape
+        elif not packed:
+            yield from ((f"{module}.experts.{index}.{leaf}", shape[1:]) for index in range(shape[0]))
+        elif not leaf.startswith("up_"):
+            stem, rows = ("gate_up", 2 * shape[1]) if leaf.startswith("gate_") else ("down", shape[1])
+            stem = f"{module}.experts.{stem}_proj"
+            if leaf.endswith("bias"):
+                yield f"{stem}_bias", (shape[0], rows)
+            else:
+                yield f"{stem}_blocks", (shape[0], rows, shape[2] // 32, 16)
+                yield f"{stem}_scales", (shape[0], rows, shape[2] // 32)
+
+
+def _nbytes(name: str, shape: tuple) -> int:
+    return math.prod(shape) * (1 if name.endswith(("_blocks", "_scales")) else 2)
 
 
 def _write_shard(path: Path, shapes: dict, noise: bytes | None) -> None:
     header, end = {}, 0
     for name, shape in shapes.items():
-        header[name] = {"dtype": "F16", "shape": shape, "data_offsets": [end, end := end + 2 * int(np.prod(shape))]}
+        size = _nbytes(name, shape)
+        dtype = "F16" if size > math.prod(shape) else "U8"
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end := end + size]}
     text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
@@ -36,6 +72,10 @@ def _write_shard(path: Path, shapes: dict, noise: bytes | None) -> None:
         for start in range(0, end, len(noise)) if noise else ():
             file.write(noise[: end - start])
         file.truncate(8 + len(text) + end)
+        for name, entry in header.items():
+            if noise and name.endswith("_scales"):
+                file.seek(8 + len(text) + entry["data_offsets"][0])
+                file.write(bytes([120]) * math.prod(entry["shape"]))
 
 
 def _write_tokenizer(folder: Path, vocab: int) -> None:
@@ -66,12 +106,13 @@ def checkpoint(name: str, work: Path) -> Path:
     if (folder / "config.json").exists():
         return folder
     folder.mkdir(parents=True, exist_ok=True)
-    config = _LLAMA | dict(zip(_KEYS, SHAPES[name], strict=True))
+    config = EXPERTS.get(name) or _LLAMA | dict(zip(_KEYS, SHAPES[name], strict=True))
+    decoder = describe(config, name)
     shards, size = [{}], 0
-    for tensor, shape in describe(config, name).weight_shapes().items():
+    for tensor, shape in _as_published(decoder.weight_shapes(), "quantization_config" in config):
         if size > _SHARD_BYTES:
             shards, size = [*shards, {}], 0
-        shards[-1][tensor], size = shape, size + 2 * np.prod(shape)
+        shards[-1][tensor], size = shape, size + _nbytes(tensor, shape)
     noise = (0.02 * np.random.default_rng(0).standard_normal(2**24 + 43)).astype(np.float16).tobytes()
     homes = {}
     for index, shapes in enumerate(shards, 1):
@@ -79,6 +120,6 @@ def checkpoint(name: str, work: Path) -> Path:
         _write_shard(folder / file, shapes, None if name.endswith("empty") else noise)
         homes |= dict.fromkeys(shapes, file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": homes}))
-    _write_tokenizer(folder, config["vocab_size"])
+    _write_tokenizer(folder, decoder.vocab)
     (folder / "config.json").write_text(json.dumps(config))
     return folder

@@ -61,4 +61,6 @@ def genai_config(model: ir.Model, filename: str, provider: Provider) -> dict[str
         section["decoder"].setdefault("inputs", {})["past_conv_names"] = _CONV_STATE
         section["decoder"]["outputs"] = {"present_conv_names": state_output(_CONV_STATE)}
     search = {"max_length": min(section["context_length"], USUAL_CONTEXT), "past_present_share_buffer": in_place}
+    if provider is WEBGPU:
+        search["chunk_size"] = SAFE_STEP
     return {"model": section, "search": search}

@@ -212,9 +212,9 @@ def test_tensors_saved_without_the_head(tmp_path):
     assert logit_error(build(made.path, CONVERT), made.reload().model) < 1e-4
 
 
-def test_experts_are_refused_for_what_they_are(tmp_path):
-    made = checkpoints.make(tmp_path / "source", "mixtral", num_local_experts=2, num_hidden_layers=1)
-    with pytest.raises(OliveExtError, match=r"mixture of experts|cannot trace this 'mixtral'"):
+def test_other_experts_are_refused_for_what_they_are(tmp_path):
+    made = checkpoints.make(tmp_path / "source", "olmoe", num_experts=2, num_experts_per_tok=1, num_hidden_layers=1)
+    with pytest.raises(OliveExtError, match=r"mixture of experts|cannot trace this 'olmoe'"):
         build(made.path, CONVERT)
 
 

@@ -4,9 +4,11 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnxruntime
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from safetensors.torch import load_file, save_file
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
@@ -97,6 +99,8 @@ def randomize(model, seed=0):
 def skip_if_unknown(model_type):
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {model_type}")
+    if model_type.startswith(("lfm2", "qwen3_5")) and Version(onnxruntime.__version__) < Version("1.26"):
+        pytest.skip("this ONNX Runtime has no recurrent operators")
 
 
 def make(path, model_type, dtype=torch.float32, seed=0, save=None, **settings):
