@@ -65,7 +65,7 @@ def layers(work: Path, repeat: int, *, keep: bool) -> None:
 
 
 def preflight(work: Path, repeat: int) -> None:
-    """The checkpoints are sparse files. The command fails where the model would not fit the disk, but only at its end."""
+    """The checkpoints are sparse files. Where the model would not fit the disk, the command says so at its end."""
     for name in (name for name in EXPERTS if name.endswith("empty")):
         command = [script("olive-ext"), "preflight", WORKFLOW, "-m", checkpoint(name, work).absolute()]
         result = median(work, None, [command], repeat)

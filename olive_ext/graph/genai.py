@@ -12,6 +12,7 @@ from olive_ext.formats.spec import CAPTURABLE, IN_PLACE, INPUTS_EMBEDS, USE_CACH
 from olive_ext.graph.merge import takes_past
 from olive_ext.providers import webgpu
 from olive_ext.providers.table import WEBGPU, Provider
+from olive_ext.providers.webgpu import SAFE_STEP
 
 _KEY = "olive_ext.decoder"
 _CONV_STATE = "past_key_values.%d.conv_state"
