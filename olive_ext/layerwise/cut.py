@@ -4,15 +4,16 @@ A segment is the nodes that have the same number of weight MatMuls between them 
 four segments: the attention's inputs, its output, the MLP's inputs and its output. Any run of segments is a valid part.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
 from olive_ext.common.privacy import import_onnxruntime
-from olive_ext.errors import OliveExtError, Unscorable
+from olive_ext.errors import Unscorable
 from olive_ext.formats.derive import role_of, state_output
 from olive_ext.graph.emit import subgraphs_of
 from olive_ext.graph.genai import recorded_decoder
@@ -23,6 +24,7 @@ from olive_ext.weights.recipe import Recipe
 from olive_ext.weights.skeleton import Weight
 
 _MATMULS = ("MatMul", "Gemm", "FusedMatMul", "MatMulNBits")
+_MIXTURES = ("MoE", "QMoE")
 
 
 def inputs_of(node: ir.Node) -> list[ir.Value]:
@@ -40,11 +42,13 @@ class Part:
     inputs: list[ir.Value]
     outputs: list[ir.Value]
     initializers: list[ir.Value]
+    kept: dict[ir.Value, np.ndarray] = field(default_factory=dict)
+    """The weights that many parts read, such as rotary tables."""
 
     def load(self, threads: int) -> "PartSession":
         def declared(value: ir.Value) -> onnx.ValueInfoProto:
             if value.dtype is None:
-                raise OliveExtError(f"The model cannot be run in parts, since the type of '{value.name}' is unknown.")
+                raise Unscorable(f"The model cannot be run in parts, since the type of '{value.name}' is unknown.")
             return onnx.helper.make_tensor_value_info(value.name or "", value.dtype.value, None)
 
         graph = onnx.GraphProto(name="part", node=list(map(_serialized, self.nodes)))
@@ -55,10 +59,12 @@ class Part:
             tensor, name = value.const_value, value.name or ""
             assert tensor is not None
             # A float weight is an input, which saves two copies. A quantized one must be a constant to be prepacked.
-            packed = any(node.op_type.endswith(("NBits", "Quantized")) for node in value.consumers())
+            packed = any(node.op_type.endswith(("NBits", "Quantized", "QMoE")) for node in value.consumers())
             if isinstance(tensor, Weight) and not packed:
                 graph.input.append(onnx.helper.make_tensor_value_info(name, tensor.dtype.value, tensor.shape.numpy()))
-                fed[name] = tensor.numpy()
+                fed[name] = self.kept[value] if value in self.kept else tensor.numpy()
+                if len(value.uses()) > 2:
+                    self.kept[value] = fed[name]
             else:
                 graph.initializer.add(
                     name=name, data_type=tensor.dtype.value, dims=tensor.shape.numpy(), raw_data=tensor.tobytes()
@@ -71,21 +77,33 @@ class Part:
         return PartSession(proto, fed, threads)
 
 
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not type(error).__module__.startswith("onnxruntime"):  # whose errors have no base class of their own
+            raise
+        raise Unscorable(f"The installed ONNX Runtime cannot run this model on the CPU: {error}") from None
+
+
 class PartSession:
     def __init__(self, proto: bytes, weights: dict[str, np.ndarray], threads: int) -> None:
         runtime = import_onnxruntime()
         if runtime is None:
-            raise OliveExtError("Running a model needs ONNX Runtime. Install the extra cpu, directml or cuda.")
+            raise Unscorable("Running a model needs ONNX Runtime. Install the extra cpu, directml or cuda.")
         options = runtime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level, options.enable_cpu_mem_arena = threads, 4, False
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        self._session, self._weights = runtime.InferenceSession(proto, options, providers=[CPU.name]), weights
+        with _refusals():
+            self._session, self._weights = runtime.InferenceSession(proto, options, providers=[CPU.name]), weights
         self.inputs = [value.name for value in self._session.get_inputs() if value.name not in weights]
         self.outputs = [value.name for value in self._session.get_outputs()]
 
     def run(self, values: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         feed = {name: values[name] for name in self.inputs} | self._weights
-        return dict(zip(self.outputs, self._session.run(None, feed), strict=True))
+        with _refusals():
+            return dict(zip(self.outputs, self._session.run(None, feed), strict=True))
 
 
 class SegmentedGraph:
@@ -116,10 +134,13 @@ class SegmentedGraph:
         for node in reversed(nodes):
             known = [self._segment[value] for value in inputs_of(node) if value in self._segment]
             if known:  # the others compute constants, and go into every part that uses them
-                segment = max(known) + (node.op_type in _MATMULS and node.inputs[1] not in self._segment)
+                weighted = node.op_type in _MATMULS and node.inputs[1] not in self._segment
+                segment = max(known) + (weighted or node.op_type in _MIXTURES)
                 self.segments += [[]] if segment == len(self.segments) else []
                 self.segments[segment].append(node)
                 self._segment |= dict.fromkeys(node.outputs, segment)
+        self._last_read = {v: i for i, nodes in enumerate(self.segments) for node in nodes for v in inputs_of(node)}
+        self._kept: dict[ir.Value, np.ndarray] = {}
 
     def part(self, nodes: Sequence[ir.Node], later: Collection[ir.Value]) -> Part:
         """`later` has the values that anything after these nodes reads."""
@@ -141,14 +162,11 @@ class SegmentedGraph:
         for value in (value for node in nodes for value in inputs_of(node)):
             need(value)
         outputs = [value for node in nodes for value in node.outputs if value in later]
-        return Part(self.model, [*constants, *nodes], list(inputs), outputs, list(initializers))
+        return Part(self.model, [*constants, *nodes], list(inputs), outputs, list(initializers), self._kept)
 
     def read_from(self, segment: int) -> set[ir.Value]:
         """The values that this segment and those after it read."""
-        return {
-            self.logits,
-            *(value for nodes in self.segments[segment:] for node in nodes for value in inputs_of(node)),
-        }
+        return {self.logits, *(value for value, last in self._last_read.items() if last >= segment)}
 
     def parts(self, weight_bytes: int) -> Iterable[tuple[Part, set[str]]]:
         """Runs of segments with about that many bytes of weights, each with the names still needed after it."""
@@ -179,12 +197,14 @@ class SegmentedGraph:
                 feed[name] = known[role].astype(value.dtype.numpy())
             elif role == "embeddings" and shape is not None:
                 feed[name] = np.zeros((1, 0, int(str(shape[2]))), value.dtype.numpy())
+            elif state_output(name) and shape is not None and len(shape) > 2 and ir.Shape(shape[1:]).is_static():
+                feed[name] = np.zeros((1, *shape[1:]), value.dtype.numpy())  # type: ignore[arg-type]
             elif state_output(name) and shape is not None and len(shape) == 4 and isinstance(shape[1], int):
                 feed[name] = np.zeros(
                     (1, shape[1], 0, shape[3] if isinstance(shape[3], int) else 0), value.dtype.numpy()
                 )
             else:
-                raise OliveExtError(f"The model has the input '{name}', which cannot be made from a text.")
+                raise Unscorable(f"The model has the input '{name}', which cannot be made from a text.")
         return feed
 
 

@@ -1,6 +1,6 @@
-"""Quantizes the weights of one segment from the activations that reach them."""
+"""Quantizes weights from the activations that reach them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,15 +8,19 @@ import numpy as np
 import torch
 
 from olive_ext.errors import OliveExtError
-from olive_ext.layerwise.segment import Algebra, Values
+from olive_ext.layerwise.algebra import Algebra
 from olive_ext.quant import awq, gptq
-from olive_ext.quant.blockwise import Rounded, dequantized, pack, round_to_nearest
+from olive_ext.quant.blockwise import THOROUGH, Rounded, dequantized, pack, round_to_nearest
+from olive_ext.weights import arrays
+from olive_ext.weights.recipe import bands
 
 _OUTLIER = 8.0
 """No token counts for more than this many times the usual length. A model's first token can be thousands."""
 _CORRECTION = 0.3
 """How much of the error inherited from earlier layers a layer tries to undo. All of it would overfit."""
-_BATCH, _STRIP = 4, 2048
+_STRIP = 2048
+BAND = 1 << 24
+"""The weights that are fitted at once."""
 
 
 @dataclass
@@ -26,76 +30,84 @@ class Moments:
     energy: np.ndarray
     hessian: gptq.Hessian | None
     drift: Any
-    """The sum of dᵀx."""
+    """The sum of dᵀx, if the exact features are known."""
+
+    @property
+    def importance(self) -> np.ndarray:
+        return self.hessian.importance() if self.hessian else self.energy
 
 
 def gather_moments(
-    name: str, exact: Sequence[Values], actual: Sequence[Values], algebra: Algebra, tokens: int, *, full: bool
+    name: str, batches: Iterable[tuple[np.ndarray, np.ndarray | None]], algebra: Algebra, tokens: int, *, full: bool
 ) -> Moments:
+    """Each batch has rows of x and of x + d. `tokens` is how many of the rows are not repeats."""
     energy: Any = 0
     second = drift = None
-    for start in range(0, len(actual), _BATCH):
-        x, true = (
-            torch.cat([algebra.tensor(values[name]).flatten(0, -2) for values in stream[start : start + _BATCH]])
-            for stream in (actual, exact)
-        )
-        lengths = x.norm(dim=1, keepdim=True)
+    for actual, exact in batches:
+        x = algebra.tensor(actual)
+        lengths, width = x.norm(dim=1, keepdim=True), x.shape[1]
         if not lengths.isfinite().all():
             raise OliveExtError(f"'{name}' overflows on the calibration text. Build with float32 activations.")
         share = (_OUTLIER * lengths.median() / (lengths + 1e-30)).clamp(max=1)
-        d, x = true.sub_(x).mul_(share).to(algebra.fast), x.mul_(share)
+        d = (algebra.tensor(exact) - x).mul_(share).to(algebra.fast) if full and exact is not None else None
+        x = x * share
         energy, x = energy + x.square().sum(0), x.to(algebra.fast)
-        del true
-        if full:
-            if second is None or drift is None:
-                second, drift = (torch.zeros(x.shape[1], x.shape[1], device=algebra.device) for _ in range(2))
-            for strip in (slice(first, first + _STRIP) for first in range(0, x.shape[1], _STRIP)):
+        if full and second is None:
+            second = torch.zeros(width, width, device=algebra.device)
+            drift = None if d is None else torch.zeros_like(second)
+        for strip in (slice(first, first + _STRIP) for first in range(0, width, _STRIP)):
+            if second is not None:
                 second[strip, : strip.stop] += x[:, strip].T @ x[:, : strip.stop]
+            if drift is not None and d is not None:
                 drift[strip] += d[:, strip].T @ x
-    hessian = None
-    if second is not None and drift is not None:
-        drift = drift.to(algebra.fast)
+    hessian, floor = None, gptq.energy_floor(energy.median(), tokens)
+    if second is not None:
+        drift = None if drift is None else drift.to(algebra.fast)
         for first in range(_STRIP, len(second), _STRIP):
             second[:first, first : first + _STRIP] = second[first : first + _STRIP, :first].T
-        hessian = gptq.Hessian.of(second, gptq.damping_for(len(second), tokens))
-    energy = energy.cpu().numpy()
-    return Moments(energy + gptq.energy_floor(np.median(energy)), hessian, drift)
+        hessian = gptq.Hessian.of(second, gptq.damping_for(len(second), tokens), floor)
+    return Moments((energy + floor).cpu().numpy(), hessian, drift)
+
+
+def shared_factors(group: Sequence[Rounded], moments: Moments) -> np.ndarray:
+    """AWQ's search, over a sample of every 4-bit matrix that reads the input."""
+    coarse = [quantized for quantized in group if quantized.spec.bits == 4]
+    rows = np.concatenate([awq.sample_rows(quantized.source) for quantized in coarse])
+    return awq.best_input_scale(rows, coarse[0].spec, moments.importance)
 
 
 @dataclass
 class Fitted:
+    rows: range
     tensors: tuple[np.ndarray, ...]
-    """MatMulNBits' three, and then the factors for the activations."""
+    """MatMulNBits' three."""
     weights: np.ndarray
     """What they amount to."""
 
 
 def fit(
-    weights: np.ndarray, quantized: Rounded, moments: Moments, methods: Collection[str], algebra: Algebra
-) -> Fitted:
-    spec, hessian, width = quantized.spec, moments.hessian, weights.shape[1]
-    importance = moments.energy
-    if hessian:
-        target = algebra.tensor(weights)
-        target = target + _CORRECTION * hessian.solve((target.to(algebra.fast) @ moments.drift).float())
-        weights, importance = target.cpu().numpy(), hessian.importance()
-    if "awq" in methods and quantized.input_scale:
-        factors, _ = awq.best_input_scale(awq.sample_rows(weights), spec, importance)
-    else:
-        factors = quantized.input_scale.array() if quantized.input_scale else np.ones(width, spec.scale_dtype)
+    quantized: Rounded, rows: range, factors: np.ndarray, moments: Moments, methods: Collection[str], algebra: Algebra
+) -> Iterator[Fitted]:
+    spec, hessian, width = quantized.spec, moments.hessian, quantized.source.width
     wide = factors.astype(np.float32)
-    importance = importance * np.square(wide)
-    codes, scales, zeros = round_to_nearest(
-        quantized.checked(weights, 1 / wide),
-        spec,
-        gains=1 / wide,
-        importance=importance / importance.mean() if "clip" in methods else None,
-        symmetric=quantized.symmetric,
-        search=quantized.search,
-    )
-    if hessian:
-        unpacked = gptq.round_in_turn(algebra.tensor(weights), hessian, spec, scales, zeros, wide)
-        codes = pack(unpacked, spec.bits).reshape(codes.shape)
-    result = dequantized(codes, scales, zeros, spec.bits)[:, :width]
-    result *= wide
-    return Fitted((codes, quantized.stored_scales(scales), pack(zeros, spec.bits), factors), result)
+    importance = moments.importance * np.square(wide) if "clip" in methods else quantized.importance(rows.start, wide)
+    for band in bands(rows, max(BAND // width, 1)):
+        weights = arrays.to_float32(quantized.checked(quantized.source.read_rows(band), 1 / wide))
+        if hessian and moments.drift is not None:
+            target = algebra.tensor(weights)
+            target = target + _CORRECTION * hessian.solve((target.to(algebra.fast) @ moments.drift).float())
+            weights = target.cpu().numpy()
+        codes, scales, zeros = round_to_nearest(
+            weights,
+            spec,
+            gains=1 / wide,
+            importance=importance,
+            symmetric=quantized.symmetric,
+            search=quantized.search and THOROUGH,
+        )
+        if hessian and spec.bits == 4:
+            unpacked = gptq.round_in_turn(algebra.tensor(weights), hessian, spec, scales, zeros, wide)
+            codes = pack(unpacked, spec.bits).reshape(codes.shape)
+        result = dequantized(codes, scales, zeros, spec.bits)[:, :width]
+        result *= wide
+        yield Fitted(band, (codes, quantized.stored_scales(scales), pack(zeros, spec.bits)), result)

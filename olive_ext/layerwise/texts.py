@@ -1,4 +1,4 @@
-"""Texts for calibrating and for measuring, as windows of tokens. The two shipped texts share no passage."""
+"""Texts for calibrating and for measuring, as windows of tokens. The shipped texts share no passage."""
 
 import io
 import json
@@ -14,7 +14,9 @@ from olive_ext.errors import OliveExtError
 from olive_ext.formats.tokenizer import load_tokenizer
 
 WINDOW = 512
-CALIBRATION_TEXT, EVALUATION_TEXT = (Path(__file__).with_name(f"{name}.txt") for name in ("calibration", "evaluation"))
+CALIBRATION_TEXT, EVALUATION_TEXT, PROBE_TEXT = (
+    Path(__file__).with_name(f"{name}.txt") for name in ("calibration", "evaluation", "probe")
+)
 _LETTERS_PER_TOKEN = 12
 """More than any text has, so that this many letters for each wanted token are enough to read."""
 _MAX_LINE = 1 << 24
@@ -67,6 +69,11 @@ def passages(text: str) -> Iterator[str]:
     return (digest[1:11] for run in runs if (digest := xxhash.xxh3_64_hexdigest(run.encode()))[0] == "0")
 
 
+def frequent_tokens(vocabulary: int, count: int, rng: np.random.Generator) -> np.ndarray:
+    """A vocabulary lists frequent tokens first, so this favours them much as a text would."""
+    return (vocabulary ** rng.uniform(0.55, 1, count)).astype(np.int64)
+
+
 class Sample(NamedTuple):
     windows: np.ndarray
     text: str
@@ -79,6 +86,14 @@ class Encoder:
     def __init__(self, tokenizer_file: Path, context: int) -> None:
         self._tokenizer = load_tokenizer(tokenizer_file.read_bytes(), "The model's tokenizer.json")
         self.length = min(WINDOW, context)
+
+    def opening(self, text: str, tokens: int, name: str) -> tuple[np.ndarray, str]:
+        """The first tokens, from the model's start token on, and their text."""
+        encoded = self._tokenizer.encode(text)
+        ids = np.array(encoded.ids[: min(tokens, self.length)], np.int64)
+        if not ids.size:
+            raise OliveExtError(f"{name} has no text.")
+        return ids, text[: encoded.offsets[ids.size - 1][1]]
 
     def sample(self, text: str, tokens: int, name: str, *, vary: bool = False) -> Sample:
         """Up to `tokens` of the text as rows, each with the model's start token.
@@ -93,8 +108,7 @@ class Encoder:
             shuffled = "\n\n".join(rng.permutation(text.split("\n\n")))
             copy = np.array(self._tokenizer.encode(shuffled, add_special_tokens=False).ids, np.int64)
             vocabulary = self._tokenizer.get_vocab_size(with_added_tokens=False)
-            # A vocabulary lists frequent tokens first, so this favours them much as a text would.
-            others = (vocabulary ** rng.uniform(0.55, 1, copy.size)).astype(np.int64)
+            others = frequent_tokens(vocabulary, copy.size, rng)
             ids = np.append(ids, np.where(rng.random(copy.size) < _NOISE, others, copy))
         count = min(count, ids.size // body)
         if not count:

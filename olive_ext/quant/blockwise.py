@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain
 
 import numpy as np
 
@@ -14,7 +13,9 @@ from olive_ext.weights.values import not_finite, too_large_for_float16
 
 BLOCK_SIZES = (16, 32, 64, 128)
 _UINT8 = np.dtype(np.uint8)
-_STRETCHES = (-0.8, -0.4, 0.0, 0.3, 0.6, 0.9, 1.2, 1.6, 2.0)
+_STRETCHES = {16: (-1.0, -0.1, 0.8), 32: (-0.9, 0.1, 1.0), 64: (-0.4, 0.5, 1.4), 128: (0.0, 0.8, 1.7)}
+"""Longer blocks gain more from clipping. Three tries come within 2% of the error of a dozen."""
+THOROUGH = tuple(np.arange(-2, 2.6, 0.375))
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,27 @@ class QuantSpec:
     scale_dtype: np.dtype
     planes: bool = False
     """Whether 8-bit codes are stored as two 4-bit matrices."""
+    refined: int = 0
+    """How many of a 4-bit head's first rows get a second matrix, for what the first leaves."""
+
+    def refined_rows(self, height: int) -> tuple[range, range]:
+        """The last rows are refined too, since that is where special tokens are added."""
+        return range(self.refined), range(height - math.ceil(height / 128), height)
+
+    def refinement(self, height: int) -> tuple[int, "QuantSpec"]:
+        """The height and the spec of that second matrix."""
+        width = self.blocks * self.block
+        block = max(size for size in BLOCK_SIZES if not width % size)
+        return sum(map(len, self.refined_rows(height))) + 1, QuantSpec(4, block, width // block, self.scale_dtype)
+
+    def nbytes(self, height: int) -> int:
+        if self.planes:
+            return 2 * replace(self, bits=4, planes=False).nbytes(height)
+        own = sum(dtype.itemsize * math.prod(shape) for dtype, shape in self.tensor_layouts(height))
+        if not self.refined:
+            return own
+        rows, spec = self.refinement(height)
+        return own + spec.nbytes(rows) + 4 * height
 
     def tensor_layouts(self, rows: int) -> list[tuple[np.dtype, tuple[int, ...]]]:
         """The types and shapes of the codes, the scales and the zero points."""
@@ -51,6 +73,12 @@ def pack(codes: np.ndarray, bits: int) -> np.ndarray:
     return (pairs | (pairs >> 4)).astype(np.uint8)
 
 
+def unpack(packed: np.ndarray) -> np.ndarray:
+    """4-bit codes, one to a byte."""
+    wide = packed.astype(np.uint16)
+    return ((wide | (wide << 4)) & 0x0F0F).view(np.uint8)
+
+
 @dataclass(frozen=True)
 class QuantizedWeight(Joint):
     """`source` has one row for each output feature."""
@@ -58,11 +86,12 @@ class QuantizedWeight(Joint):
     source: Recipe
     spec: QuantSpec
     input_scale: Recipe | None = field(default=None, kw_only=True)
-    """What the graph multiplies each input feature by. The quantized columns are divided by it."""
+    """What the graph multiplies each input feature by. The quantized columns are divided by it.
+    For a stack of experts it may have a row for each."""
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (*chain(*self.stored), self.input_scale) if part)
+        return self.spec.nbytes(self.source.height)
 
     @property
     def stored(self) -> list[tuple[Output, ...]]:
@@ -122,10 +151,10 @@ def round_to_nearest(
     gains: np.ndarray | None = None,
     importance: np.ndarray | None = None,
     symmetric: bool = False,
-    search: bool = True,
+    search: bool | tuple[float, ...] = True,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The packed codes, the float32 scales and the unpacked zero points of some rows, whose columns are first
-    multiplied by `gains`. `importance` weighs each column's squared errors."""
+    multiplied by `gains`. `importance` weighs each column's squared errors. `search` may list the stretches to try."""
     from olive_ext.quant import rtn
 
     kind = {arrays.FLOAT16: rtn.FROM_FLOAT16, arrays.BFLOAT16: rtn.FROM_BFLOAT16}.get(values.dtype)
@@ -135,7 +164,10 @@ def round_to_nearest(
     scales = np.empty((len(values), spec.blocks), np.float32)
     zeros = np.empty(scales.shape, np.uint8)
     # Symmetric codes reach one step less on one side, so without a search they leave that step free.
-    stretches = _STRETCHES if search and spec.bits == 4 else (-2.0 if symmetric else 0.0,)
+    stretches: tuple[float, ...] = (-2.0 if symmetric else 0.0,)
+    if search and spec.bits == 4:
+        stretches = search if isinstance(search, tuple) else _STRETCHES[spec.block]
+    importance = None if importance is None else importance / importance.mean()
     rtn.quantize_blocks(
         np.require(spec.padded(values), requirements="W").reshape(-1).view(np.uint8),
         kind,
@@ -157,10 +189,7 @@ def round_to_nearest(
 
 def dequantized(codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray, bits: int) -> np.ndarray:
     """The padded rows that `round_to_nearest`'s results stand for."""
-    if bits == 4:
-        wide = codes.astype(np.uint16)
-        codes = ((wide | (wide << 4)) & 0x0F0F).view(np.uint8)
-    steps = np.subtract(codes, zeros[..., None], dtype=np.float32)
+    steps = np.subtract(unpack(codes) if bits == 4 else codes, zeros[..., None], dtype=np.float32)
     steps *= scales[..., None]
     return steps.reshape(len(codes), -1)
 
@@ -191,9 +220,23 @@ class Rescaled(QuantizedWeight):
         if self.row_scale or self.factor != 1:
             scales = arrays.to_float32(scales) * np.float32(self.factor)
             if self.row_scale:
-                scales *= self.row_scale.array()[rows.start : rows.stop, None]
+                scales *= self.row_scale.read(range(1), rows).T
             scales = self.stored_scales(self.checked(scales))
         return codes, scales, zeros
+
+
+@dataclass(frozen=True)
+class Plane(QuantizedWeight):
+    """One of a weight's `Planes` by itself, to be stacked."""
+
+    whole: QuantizedWeight
+    low: bool
+
+    def working_bytes(self, rows: int) -> int:
+        return Planes(self.whole).working_bytes(rows)
+
+    def compute(self, rows: range) -> tuple[np.ndarray, ...]:
+        return Planes(self.whole).compute(rows)[3 * self.low :][:3]
 
 
 @dataclass(frozen=True)
@@ -218,15 +261,40 @@ class Stacked(QuantizedWeight):
 class Rounded(QuantizedWeight):
     symmetric: bool = False
     search: bool = True
+    energy: Recipe | None = None
+    """Of each input feature, which is what an error in its column costs: one row, or one for each expert."""
 
     def working_bytes(self, rows: int) -> int:
         width = self.spec.blocks * self.spec.block
         return super().working_bytes(rows) + (rows * width * self.source.dtype.itemsize) * (width > self.source.width)
 
-    def compute(self, rows: range) -> tuple[np.ndarray, ...]:
-        gains = 1 / self.input_scale.array().astype(np.float32) if self.input_scale else None
+    def _for_row(self, vectors: Recipe | None, row: int) -> np.ndarray | None:
+        if vectors is None:
+            return None
+        expert = row * vectors.height // self.source.height
+        return arrays.to_float32(vectors.read_rows(range(expert, expert + 1)))[0]
+
+    def factors(self, row: int) -> np.ndarray:
+        found = self._for_row(self.input_scale, row)
+        return np.ones(self.source.width, np.float32) if found is None else found
+
+    def importance(self, row: int, factors: np.ndarray) -> np.ndarray | None:
+        energy = self._for_row(self.energy, row)
+        return None if energy is None else energy * np.square(factors)
+
+    def _rounded(self, rows: range) -> tuple[np.ndarray, ...]:
+        factors = self.factors(rows.start)
+        gains, importance = 1 / factors, self.importance(rows.start, factors)
         values = self.checked(self.source.read_rows(rows), gains)
         codes, scales, zeros = round_to_nearest(
-            values, self.spec, gains=gains, symmetric=self.symmetric, search=self.search
+            values, self.spec, gains=gains, importance=importance, symmetric=self.symmetric, search=self.search
         )
         return codes, self.stored_scales(scales), pack(zeros, self.spec.bits)
+
+    def compute(self, rows: range) -> tuple[np.ndarray, ...]:
+        each = self.source.height // (self.energy.height if self.energy else 1)
+        pieces = [
+            self._rounded(range(max(rows.start, expert * each), min(rows.stop, (expert + 1) * each)))
+            for expert in range(rows.start // each, math.ceil(rows.stop / each))
+        ]
+        return pieces[0] if len(pieces) == 1 else tuple(map(np.concatenate, zip(*pieces, strict=True)))

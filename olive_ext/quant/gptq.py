@@ -16,9 +16,9 @@ _PANEL = 128
 _LANES = 256
 
 
-def energy_floor(median: Any) -> Any:
+def energy_floor(median: Any, tokens: int) -> Any:
     """What is added to each feature's energy, so that one that the text never woke still counts."""
-    return median * 1e-3 + 1e-20
+    return median * (1e-3 + 16 / tokens) + 1e-20
 
 
 def damping_for(width: int, tokens: int) -> float:
@@ -35,12 +35,11 @@ class Hessian:
     """Upper triangular."""
 
     @classmethod
-    def of(cls, moments: Any, damping: float) -> "Hessian":
-        """`damping` is added to each feature's energy, in proportion to it."""
+    def of(cls, moments: Any, damping: float, floor: Any) -> "Hessian":
+        """`damping` is added to each feature's energy, in proportion to it, and so is `floor`."""
         energy = moments.diagonal().clone()
         backwards = energy.argsort(stable=True)
         moments = moments.index_select(0, backwards).index_select(1, backwards)
-        floor = energy_floor(energy.median())
         while True:
             moments.diagonal().copy_(energy[backwards] * (1 + damping) + floor)
             lower, failed = torch.linalg.cholesky_ex(moments)

@@ -68,6 +68,8 @@ class Context:
     memory: int = 0
     disk: int = 0
     """What such work will need, beside the result."""
+    seconds: float = 0.0
+    """About how long it will take on this machine's processor, if that is more than a moment."""
     files: list[Blob] = field(default_factory=list)
     """What the transforms read beside the model."""
 

@@ -11,30 +11,31 @@ from pydantic import Field, model_validator
 
 from olive_ext.checkpoints.checkpoint import Checkpoint
 from olive_ext.common.documents import Size
-from olive_ext.common.units import KIB, MIB, format_size
-from olive_ext.errors import OliveExtError, require_package, some
-from olive_ext.graph.emit import recipe_of
+from olive_ext.errors import OliveExtError, Unscorable, require_package, some
+from olive_ext.graph.emit import operator_of, recipe_of
+from olive_ext.graph.experts import MOE, fuse_experts
 from olive_ext.graph.genai import recorded_decoder
 from olive_ext.graph.merge import takes_past
 from olive_ext.graph.quantization.patterns import check_patterns, require_node
 from olive_ext.graph.quantization.rewrite import quantize
-from olive_ext.graph.quantization.scheme import Scheme
+from olive_ext.graph.quantization.rope_tables import compute_tables_at_load
+from olive_ext.graph.quantization.scaling import scaled
+from olive_ext.graph.quantization.scheme import QuantizedWeights, Scheme
 from olive_ext.graph.quantization.sites import Site, find_heads, find_sites, matches
-from olive_ext.layerwise.calibration import Calibration, guess
+from olive_ext.layerwise.calibration import Calibration
 from olive_ext.layerwise.cut import SegmentedGraph
+from olive_ext.layerwise.segment import can_run
 from olive_ext.layerwise.texts import read_text
 from olive_ext.providers.table import Provider
+from olive_ext.quant.balance import Observation
 from olive_ext.quant.blockwise import QuantizedWeight, Rounded
 from olive_ext.quant.prequantized import Repacked
 from olive_ext.transforms.base import Context, LazyModel, Transform
+from olive_ext.transforms.sizing import Q4_K_M, Sizer, is_mxfp4
 from olive_ext.weights.blob import LocalFile
-from olive_ext.weights.skeleton import weights_of
 
 Bits = Literal[4, 8]
 BlockSize = Literal[16, 32, 64, 128]
-QuantizedWeights = dict[Site, QuantizedWeight]
-# Upper bounds on what the graph, alignment and the manifest add to the weights.
-_PER_NODE, _PER_SITE, _RECORDS = 400, 6 * KIB, 24 * KIB
 # Fused operators that take only float weights, and the optimization option that avoids each.
 _HIDING = {
     "Attention": "'use_multi_head_attention': true",
@@ -51,6 +52,24 @@ def _unsuited(graphs: Collection[ir.Model]) -> list[str]:
         if node.op_type == "MatMul"
         and (recipe_of(node.inputs[0]) or ((right := recipe_of(node.inputs[1])) and math.prod(right.shape[:-2]) > 1))
     ]
+
+
+def _summary(graphs: Collection[ir.Model], weights: Collection[QuantizedWeight]) -> Iterator[str]:
+    kinds = Counter(
+        f"{'repacked without loss at' if isinstance(quantized, Repacked) else 'to'} {quantized.spec.bits} bits"
+        for quantized in weights
+    )
+    yield f"Quantized tensors: {', '.join(f'{n} {kind}' for kind, n in sorted(kinds.items()))}."
+    if any(quantized.spec.bits == 4 and is_mxfp4(quantized.source) for quantized in weights):
+        yield (
+            "The experts came as 4-bit floats, which QMoE runs only on CUDA, so they are rounded again, to integers. "
+            'At twice their size, "eight_bit_nodes": ["*/experts/*"] keeps them all but exact.'
+        )
+    nodes = [node for graph in graphs for node in graph.graph.all_nodes()]
+    for kind in sorted({node.op_type for node in nodes}.intersection(_HIDING)):
+        yield f"The weights inside {kind} nodes stay in floats. To quantize them, optimize with {_HIDING[kind]}."
+    if floats := [node.name or "unnamed" for node in nodes if operator_of(node) == MOE]:
+        yield f"The experts of {some(floats, 3)} stay in floats: they are excluded, or 16 does not divide their widths."
 
 
 class StreamingQuantization(Transform):
@@ -71,19 +90,23 @@ class StreamingQuantization(Transform):
     eight_bit_share: float | None = Field(
         default=None, gt=0, lt=1, description="The share of the weights that get 8 bits: the most sensitive."
     )
-    head_bits: Bits = Field(
-        default=8, description="Bits for the MatMul that gives the logits, and an embedding tied to it."
+    head_bits: Bits | None = Field(
+        default=None,
+        description="Bits for the MatMul that gives the logits, and an embedding tied to it: 8, unless a size decides.",
     )
     embedding_bits: Bits | None = Field(
         default=None, description="Bits for an untied token embedding. By default, `bits`."
     )
     is_symmetric: bool = Field(default=False, description="Fix every zero point in the middle of the range.")
     scale_search: bool = Field(default=True, description="Try several scales for each 4-bit block.")
-    balance_columns: bool = Field(
-        default=True, description="Even out the columns of v_proj, up_proj and down_proj first."
+    probe: bool = Field(
+        default=True, description="Run a few tokens through a decoder, to find its sensitive columns and matrices."
     )
-    last_mlp_bits: Bits = Field(
-        default=8, description="Bits for the last layer's up_proj and down_proj, from 8 layers on."
+    balance_columns: bool = Field(
+        default=True, description="Scale a decoder's 4-bit columns before rounding, and their activations to match."
+    )
+    last_mlp_bits: Bits | None = Field(
+        default=None, description="8 gives 8 bits to the last layer's up_proj and down_proj, from 8 layers on."
     )
     calibration: list[Literal["awq", "clip", "gptq"]] = Field(
         default=[], description="The calibrated methods to apply."
@@ -95,9 +118,10 @@ class StreamingQuantization(Transform):
     calibration_device: Literal["auto", "cpu", "cuda"] = Field(
         default="auto", description="Where torch does the algebra."
     )
-    target_size: Literal["same"] | Size | None = Field(
+    target_size: Literal["same", "Q4_K_M"] | Size | None = Field(
         default=None,
-        description="The output's size, met by choosing each tensor's bits and block; `same` keeps the usual one.",
+        description="The output's size, met by choosing each tensor's bits and block. `same` keeps the usual one, "
+        "and `Q4_K_M` is that of llama.cpp's format.",
     )
     accuracy_level: Literal[0, 1, 2, 3, 4] | None = Field(
         default=None, description="MatMulNBits' attribute. By default 4 (int8 activations) on the CPU, and 0 elsewhere."
@@ -114,12 +138,14 @@ class StreamingQuantization(Transform):
             "none of 'calibration', 'target_size' and 'eight_bit_share' is set": ()
             if self.calibration or self.target_size or self.eight_bit_share
             else ("calibration_data", "calibration_tokens", "calibration_device"),
-            "'target_size' chooses the bits": ("bits", "last_mlp_bits") if isinstance(self.target_size, int) else (),
-            "'bits' is 8": ("last_mlp_bits",) if self.bits == 8 else (),
+            "'target_size' chooses the bits": ("bits",) if self.target_size not in (None, "same") else (),
+            "'bits' is 8": ("last_mlp_bits",) if self.bits == 8 and self.last_mlp_bits == 4 else (),
         }
         for reason, names in moot.items():
             if name := next((name for name in names if name in given), None):
                 raise ValueError(f"'{name}', which has no effect since {reason}")
+        if self.eight_bit_share and (self.target_size or self.bits == 8):
+            raise ValueError("'eight_bit_share', which needs 'bits' of 4, and no 'target_size'")
         return self
 
     def describe(self, *always: str) -> str:
@@ -138,7 +164,7 @@ class StreamingQuantization(Transform):
 
     def _unused_bits(self, graphs: Collection[ir.Model], chosen: QuantizedWeights) -> Iterator[str]:
         """One workflow serves models with and without a head or a tied embedding, so these are only notes."""
-        if self.head_bits != 8 and not any(map(find_heads, graphs)):
+        if self.head_bits == 4 and not any(map(find_heads, graphs)):
             yield "'head_bits' does not apply: no MatMul gives this model's logits."
         tables = {quantized.spec.bits for site, quantized in chosen.items() if site.is_embedding}
         if self.embedding_bits and self.embedding_bits not in tables:
@@ -156,21 +182,14 @@ class StreamingQuantization(Transform):
         names = ["down", *("qkv" if self.eight_bit_layers == "k_quant_mixed" else "")]
         return [f"/model/layers.{layer}/*/{name}_proj/*" for layer in layers for name in names]
 
-    def apply(self, model: Checkpoint | LazyModel, context: Context) -> LazyModel:
-        lazy_model, provider = self.needs_onnx(model), context.provider
-        if self.skip:
-            return lazy_model
-        graphs = list(lazy_model.graphs.values())
-        nodes, unsuited = [node for graph in graphs for node in graph.graph.all_nodes()], _unsuited(graphs)
-        for pattern in self.nodes_to_exclude or ():
-            require_node("nodes_to_exclude", pattern, nodes)
-        scheme = Scheme(
+    def _scheme(self, lazy_model: LazyModel, provider: Provider) -> Scheme:
+        return Scheme(
             provider,
             self.bits,
             self.block_size,
-            self.head_bits,
+            self.head_bits or 8,
             self.embedding_bits or self.bits,
-            self.last_mlp_bits,
+            self.last_mlp_bits or self.bits,
             self.is_symmetric,
             self.scale_search,
             self.balance_columns,
@@ -179,6 +198,18 @@ class StreamingQuantization(Transform):
             (*self.eight_bit_nodes, *self._favoured_nodes(lazy_model)),
             any(map(takes_past, lazy_model.graphs.values())),
         )
+
+    def apply(self, model: Checkpoint | LazyModel, context: Context) -> LazyModel:
+        lazy_model = self.needs_onnx(model)
+        if self.skip:
+            return lazy_model
+        graphs = list(lazy_model.graphs.values())
+        for graph in graphs:
+            fuse_experts(graph)
+        nodes, unsuited = [node for graph in graphs for node in graph.graph.all_nodes()], _unsuited(graphs)
+        for pattern in self.nodes_to_exclude or ():
+            require_node("nodes_to_exclude", pattern, nodes)
+        scheme = self._scheme(lazy_model, context.provider)
         usual = [
             scheme.quantized_weights(graph, list(filter(self._chosen, find_sites(graph))), context.comparer)
             for graph in graphs
@@ -194,81 +225,65 @@ class StreamingQuantization(Transform):
         context.notes += self._unused_bits(graphs, everything)
         quantized_weights: set[QuantizedWeight] = set()
         for graph, chosen in zip(graphs, usual, strict=True):
-            if self.calibration or self.target_size or self.eight_bit_share:
-                chosen |= self._calibrated(lazy_model, graph, chosen, scheme, context)
+            chosen = self._decided(lazy_model, graph, chosen, scheme, context)
             quantize(graph, chosen, scheme)
             quantized_weights.update(chosen.values())
+            if self.target_size:
+                compute_tables_at_load(graph)
         if unsuited:
             context.notes.append(f"Some weights stay in floats: {left}")
-        kinds = Counter(
-            f"{'repacked without loss at' if isinstance(quantized, Repacked) else 'to'} {quantized.spec.bits} bits"
-            for quantized in quantized_weights
-        )
-        context.notes.append(f"Quantized tensors: {', '.join(f'{n} {kind}' for kind, n in sorted(kinds.items()))}.")
-        hidden = [
-            node for graph in lazy_model.graphs.values() for node in graph.graph.all_nodes() if node.op_type in _HIDING
-        ]
-        for kind in sorted({node.op_type for node in hidden}):
-            context.notes.append(
-                f"The weights inside {kind} nodes stay in floats. To quantize them, optimize with {_HIDING[kind]}."
-            )
+        context.notes += _summary(graphs, quantized_weights)
         return lazy_model
 
-    def _budget(
-        self,
-        lazy_model: LazyModel,
-        graph: ir.Model,
-        usual: QuantizedWeights,
-        free: Collection[Site],
-        provider: Provider,
-    ) -> int:
-        """The bytes left for the free sites' quantized weights."""
-        if not isinstance(self.target_size, int):
-            return sum(usual[site].nbytes for site in free)
-        replaced = {site.name for site in usual}
-        others = sum(weight.nbytes for weight in weights_of(graph) if weight.name not in replaced)
-        others += sum(quantized.nbytes for quantized in {usual[site] for site in usual if site not in free})
-        others += sum(companion.size for companion in lazy_model.companions.values())
-        matrices = len(usual) * (1 if provider.fused_8_bits else 2)
-        return self.target_size - others - _PER_NODE * len(graph.graph) - _PER_SITE * matrices - _RECORDS
+    def _segmented(self, lazy_model: LazyModel, graph: ir.Model, usual: QuantizedWeights) -> SegmentedGraph | None:
+        """The graph, if it is to be run."""
+        insists = self.calibration or self.eight_bit_share or self.target_size not in (None, Q4_K_M)
+        coarse = any(isinstance(quantized, Rounded) and quantized.spec.bits == 4 for quantized in usual.values())
+        if not (insists or (self.probe and coarse and len(lazy_model.graphs) == 1)):
+            return None
+        try:
+            return SegmentedGraph(graph)
+        except Unscorable:
+            if insists:
+                raise
+            return None
 
-    def _calibrated(
+    def _decided(
         self, lazy_model: LazyModel, graph: ir.Model, usual: QuantizedWeights, scheme: Scheme, context: Context
     ) -> QuantizedWeights:
-        """Heads, embeddings and weights that came quantized are quantized as usual."""
-        SegmentedGraph(graph)  # which refuses what is not a decoder
-        require_package("torch", "Calibration")
-        heads = find_heads(graph)
-        sites = [
-            s for s in usual if s.node.op_type == "MatMul" and s.node not in heads and isinstance(usual[s], Rounded)
-        ]
-        if not sites:
-            raise OliveExtError(
-                "There is nothing to calibrate: no MatMul with float weights is left, besides the head."
-            )
+        """While only sizes are wanted, the model is not run, and the result is a stand-in of the same size."""
+        segmented, heads = self._segmented(lazy_model, graph, usual), find_heads(graph)
+        tops = [site for site in usual if site.node in heads]
+        if segmented is None:
+            return scaled(usual, {}, tops, scheme)
+        rounded = [site for site in usual if isinstance(usual[site], Rounded) and can_run(site)]
         text = Path(self.calibration_data).expanduser() if self.calibration_data else None
         if text:
             read_text(text, self.calibration_tokens)
             context.files.append(LocalFile(text))
-        threads = self.threads or context.cores
-        job = Calibration(scheme, self.calibration, text, self.calibration_tokens, self.calibration_device, threads)
-        choices = {site: job.choices(site, free=bool(self.target_size), usual=usual[site].spec) for site in sites}
-        if "awq" in self.calibration and all(c.spec.bits == 8 for options in choices.values() for c in options):
-            raise OliveExtError("'awq' in 'calibration' has no effect: it scales only 4-bit weights. Remove it.")
-        budget = self._budget(lazy_model, graph, usual, choices, scheme.provider)
-        if self.eight_bit_share:
-            if self.target_size or self.bits == 8:
-                raise OliveExtError("'eight_bit_share' needs 'bits' of 4, and no 'target_size'.")
-            choices = {site: job.with_eight_bits(site, usual[site].spec) for site in sites}
-            low, high = (sum(options[index].nbytes for options in choices.values()) for index in (0, -1))
-            budget = low + int(self.eight_bit_share * (high - low))
-        least = sum(min(quantized.nbytes for quantized in options) for options in choices.values())
-        if isinstance(self.target_size, int) and least > budget:
-            smallest = format_size(self.target_size + least - budget + MIB // 10)
-            raise OliveExtError(f"'target_size' cannot be met: with these options the model takes at least {smallest}.")
-        if context.work is not None:
-            return job.run(graph, choices, budget, lazy_model.companions.get("tokenizer.json"), context.work)
-        guessed = guess(choices, budget)
-        context.memory, streams = job.needs(sites, max(weight.size for weight in weights_of(graph)))
-        context.disk = streams + sum(quantized.nbytes for quantized in guessed.values())
-        return guessed
+        if self.calibration:
+            require_package("torch", "Calibration")
+            if all(site.is_embedding or site in tops for site in rounded):
+                raise OliveExtError("There is nothing to calibrate: no layer has a MatMul with float weights.")
+            if "awq" in self.calibration and self.bits == 8 and not self.target_size:
+                raise OliveExtError("'awq' in 'calibration' has no effect: it scales only 4-bit weights. Remove it.")
+        tokenizer, threads = lazy_model.companions.get("tokenizer.json"), self.threads or context.cores
+        job = Calibration(
+            graph, tokenizer, self.calibration, text, self.calibration_tokens, self.calibration_device, threads
+        )
+        seen: dict[Site, Observation] = {}
+        if context.work is None:
+            context.memory, context.disk = job.needs(usual)
+        elif self.probe:
+            try:
+                seen = job.observe(segmented, context.work)
+            except Unscorable as error:
+                context.notes.append(f"The model is quantized from its weights alone, and so less well. {error}")
+        sizer = Sizer(self.target_size, self.eight_bit_share, bool(self.head_bits), bool(self.embedding_bits))
+        others = sum(companion.size for companion in lazy_model.companions.values())
+        specs = sizer.specs(graph, usual, rounded, {site: seen[site].cost for site in seen}, scheme, others)
+        chosen = scaled(usual | {site: scheme.rounded(site, spec) for site, spec in specs.items()}, seen, tops, scheme)
+        if self.calibration and context.work is not None:
+            return chosen | job.run(segmented, {site: chosen[site] for site in rounded}, context.work)  # type: ignore[misc]
+        context.disk += sum(chosen[site].nbytes for site in rounded) if self.calibration else 0
+        return chosen

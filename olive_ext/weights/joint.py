@@ -1,7 +1,7 @@
 """Several tensors that come out of one computation, such as a quantizer's codes, scales and zero points."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -32,14 +32,21 @@ class Output(Recipe):
     joint: Joint
     index: int
     dtype: np.dtype
-    shape: tuple[int, ...]
+    shape: tuple[int, ...] = field(compare=False)
+    """Its leading axes are the source's rows."""
 
     @property
     def inputs(self) -> tuple[Recipe, ...]:
         return (self.joint.source,)
 
     def read(self, rows: range, columns: range) -> np.ndarray:
-        per_row = self.height // self.shape[0]
+        per_row = self.height // self.joint.source.height
         band = range(rows.start // per_row, -(-rows.stop // per_row))
         matrix = self.joint.compute(band)[self.index].reshape(-1, self.width)
         return matrix[as_slice(rows, band.start * per_row), as_slice(columns)]
+
+
+def regrouped(output: Output, groups: int) -> Output:
+    """The same bytes as a stack of that many matrices."""
+    rows = output.joint.source.height
+    return Output(output.joint, output.index, output.dtype, (groups, rows // groups, output.size // rows))

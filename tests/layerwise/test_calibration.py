@@ -1,5 +1,6 @@
 """Calibrated quantization: its maths, its results, its sizes and its resuming."""
 
+import copy
 import itertools
 from pathlib import Path
 
@@ -42,11 +43,11 @@ def test_gptq_equals_the_textbook_recursion(seed):
     x = rng.standard_normal((400, width)) @ rng.standard_normal((width, width)) * rng.uniform(0.2, 3, width)
     weights, spec = rng.standard_normal((rows, width)).astype("f4"), QuantSpec(4, 32, 6, np.dtype("f4"))
     _, scales, zeros = round_to_nearest(weights, spec)
-    hessian = gptq.Hessian.of(torch.from_numpy((x.T @ x).astype("f4")), 0.1)
+    hessian = gptq.Hessian.of(torch.from_numpy((x.T @ x).astype("f4")), 0.1, 2.0)
     codes = gptq.round_in_turn(torch.from_numpy(weights), hessian, spec, scales, zeros, np.ones(width, "f4"))
 
     energy = np.square(x).sum(0)
-    inverse = np.linalg.inv(x.T @ x + np.diag(0.1 * energy + 1e-3 * np.median(energy)))
+    inverse = np.linalg.inv(x.T @ x + np.diag(0.1 * energy + 2.0))
     current, expected = weights.astype("f8"), np.repeat(zeros, 32, 1)
     for k in np.argsort(-energy):
         scale, zero = scales[:, k // 32], zeros[:, k // 32].astype(int)
@@ -70,7 +71,7 @@ def test_allocation_keeps_to_its_budget_and_is_near_the_best(seed):
 
 def test_each_method_beats_plain_rounding(uneven):
     def divergence(*methods):
-        quantize = ALL | {"calibration": list(methods)} if methods else QUANTIZE
+        quantize = ALL | {"calibration": list(methods)} if methods else QUANTIZE | {"probe": False}
         folder = build(uneven.path, CONVERT, HALF, quantize, provider="Dml")
         return measured(folder, uneven.path)["kl"].value
 
@@ -92,28 +93,29 @@ def test_balancing_helps_where_small_columns_meet_large_features(own_llama):
             tensors[f"model.layers.{layer}.mlp.down_proj.weight"][:, ::4] /= 8
 
     own_llama.edit_tensors(unbalance)
-    only = QUANTIZE | {"nodes_to_include": ["*down_proj*"]}
+    only = QUANTIZE | {"nodes_to_include": ["*down_proj*"], "probe": False}
     on, off = (
         measured(build(own_llama.path, CONVERT, only | {"balance_columns": b}), own_llama.path) for b in (True, False)
     )
     assert on["kl"].value < 0.5 * off["kl"].value
 
 
-def test_the_last_mlp_of_a_deep_model_gets_8_bits(tmp_path):
+def test_the_last_mlp_of_a_deep_model_can_have_8_bits(tmp_path):
     made = checkpoints.make(tmp_path / "source", "llama", num_hidden_layers=8)
-    products = decoding.nodes(run("llama_v2_cuda", made.path), "MatMulNBits")
-    assert [decoding.attributes(node)["bits"] for node in products] == [4] * 54 + [8] * 3
-    in_planes = [n.name for n in decoding.nodes(run("llama_v2_dml", made.path), "MatMulNBits") if "_1" in n.name]
-    assert [name.split("/")[-2] for name in in_planes] == ["up_proj", "down_proj", "lm_head"]
+    products = decoding.nodes(build(made.path, CONVERT, QUANTIZE | {"last_mlp_bits": 8}), "MatMulNBits")
+    wide = [node.name.split("/")[-2] for node in products if decoding.attributes(node)["bits"] == 8]
+    assert wide == ["up_proj", "down_proj", "lm_head"]
 
 
 @pytest.mark.parametrize("workflow", ["llama_v2_dml_calibrated", "llama_v2_cpu_calibrated"])
 def test_the_shipped_workflows(uneven, workflow):
+    workflow = read_workflow(find_workflow(workflow))
+    workflow["passes"]["quantize"]["calibration_tokens"] = 2048
     loaded = workflow_of(workflow, uneven.path)
     report = run_preflight(loaded, builder_for(loaded))
     assert report.plan.context.memory > 0 and not Path(".olive-cache").exists()
-    plain = read_workflow(find_workflow(workflow))
-    plain["passes"]["quantize"] = QUANTIZE
+    plain = copy.deepcopy(workflow)
+    plain["passes"]["quantize"] = QUANTIZE | {"probe": False}
     folder, usual = run(workflow, uneven.path), run(plain, uneven.path, "usual")
     assert measured(folder, uneven.path)["kl"].value < 0.7 * measured(usual, uneven.path)["kl"].value
     assert decoding.weight_bytes(folder) == pytest.approx(decoding.weight_bytes(usual), rel=0.03)
@@ -152,9 +154,9 @@ def test_an_interrupted_calibration_resumes_to_the_same_bytes(uneven, monkeypatc
     with pytest.raises(KeyboardInterrupt):
         build(uneven.path, *passes)
     if damage:
-        next(Path(".olive-cache").rglob("0.codes")).write_bytes(b"")
+        next(Path(".olive-cache").rglob("1.codes")).write_bytes(b"")
     assert contents(build(uneven.path, *passes)) == clean
-    assert next(fits) == 10 + (14 if damage else 7)
+    assert next(fits) == 10 + (15 if damage else 8)
     assert ("Resuming" in capsys.readouterr().out) != damage
 
 

@@ -21,7 +21,7 @@ def _norm_behind(x: ir.Value | None) -> ir.Node | None:
     return maker if maker.op_type == _NORM else None
 
 
-def readers_of_norm(site: Site, by_node: dict[ir.Node, Site]) -> list[Site]:
+def _readers_of_norm(site: Site, by_node: dict[ir.Node, Site]) -> list[Site]:
     """All that reads the fused norm which `site` reads; nothing unless those are all MatMuls."""
     x = site.node.inputs[0]
     if x is None or (norm := _norm_behind(x)) is None:
@@ -35,6 +35,20 @@ def _factor(node: ir.Node | None) -> float | None:
     """What a Mul by a single number multiplies by."""
     tensor = node.inputs[1].const_value if node and node.op_type == "Mul" and node.inputs[1] is not None else None
     return float(tensor.numpy()) if tensor is not None and not len(tensor.shape) else None
+
+
+def _feeder(x: ir.Value | None, by_node: dict[ir.Node, Site]) -> Site | None:
+    """The MatMul by whose result `x` has just been multiplied."""
+    maker = sole_maker(x)
+    if maker and _factor(maker):
+        return _feeder(maker.inputs[0], by_node)
+    feeder = sole_maker(maker.inputs[1]) if maker and maker.op_type == "Mul" else None
+    return by_node.get(feeder) if feeder else None
+
+
+def can_fold(site: Site, by_node: dict[ir.Node, Site]) -> bool:
+    """Whether an input scale would cost no operator."""
+    return bool(_readers_of_norm(site, by_node) or _feeder(site.operand, by_node))
 
 
 def _fold_factors(quantized_weights: dict[Site, QuantizedWeight], site: Site) -> None:
@@ -67,9 +81,9 @@ def fold_scales(e: Emitter, quantized_weights: dict[Site, QuantizedWeight]) -> N
             _fold_factors(quantized_weights, site)
     for site in by_node.values():
         scale, x = quantized_weights[site].input_scale, site.node.inputs[0]
-        if scale is None or x is None or (maker := x.producer()) is None:
+        if scale is None:
             continue
-        readers, norm = readers_of_norm(site, by_node), _norm_behind(x)
+        readers, norm = _readers_of_norm(site, by_node), _norm_behind(x)
         if norm and readers and all(quantized_weights[reader].input_scale == scale for reader in readers):
             gains = norm.inputs[_GAINS]
             assert gains is not None and gains.const_value is not None
@@ -78,10 +92,10 @@ def fold_scales(e: Emitter, quantized_weights: dict[Site, QuantizedWeight]) -> N
             norm.replace_input_with(_GAINS, e.weight(f"{gains.name}_balanced", balanced))
             for reader in readers:
                 without_scale(reader)
-        elif maker.op_type == "Mul" and sole_maker(x) and (feeder := sole_maker(maker.inputs[1])) in by_node:
-            before = quantized_weights[by_node[feeder]]
+        elif feeder := _feeder(x, by_node):
+            before = quantized_weights[feeder]
             if before.source.height == scale.size and not isinstance(before, Repacked):
-                quantized_weights[by_node[feeder]] = Rescaled(
+                quantized_weights[feeder] = Rescaled(
                     before.source, before.spec, before, scale, input_scale=before.input_scale
                 )
                 without_scale(site)

@@ -11,17 +11,21 @@ from onnx_ir import Value
 from olive_ext.graph.emit import MICROSOFT, Emitter, prune, replace
 from olive_ext.graph.genai import recorded_decoder
 from olive_ext.graph.last_token import pick_early
+from olive_ext.graph.quantization.experts import quantized_experts
 from olive_ext.graph.quantization.fold_scales import fold_scales
 from olive_ext.graph.quantization.pack_qkv import find_groups
 from olive_ext.graph.quantization.scheme import Scheme
-from olive_ext.graph.quantization.sites import Site
+from olive_ext.graph.quantization.sites import Site, find_heads
 from olive_ext.quant.blockwise import QuantizedWeight
 from olive_ext.quant.prequantized import ColumnOrder, Repacked
+from olive_ext.quant.refinement import refinement_of
+from olive_ext.weights.recipe import InMemory
 
 
 class _Quantizer:
     def __init__(self, model: ir.Model, scheme: Scheme) -> None:
         self.e, self.scheme = Emitter(model.graph), scheme
+        self._scaled: dict[object, Value] = {}
 
     def tensors(self, name: str, quantized: QuantizedWeight, blocks: int) -> list[list[Value]]:
         """Of each stored matrix, with rows of that many blocks. A runtime adds the padding as it loads the model."""
@@ -45,13 +49,15 @@ class _Quantizer:
 
         return value if present == length else e.shared((value, length), make)
 
-    def matmul(self, site: Site, quantized: QuantizedWeight) -> Value:
-        node, spec, e = site.node, quantized.spec, self.e
-        x, width = node.inputs[0], quantized.source.width
-        if node.attributes.get_int("transA", 0):
-            x = e("Transpose", x, perm=[1, 0])
-        if quantized.input_scale:
-            x = e("Mul", x, e.weight(f"{site.name}_input_scale", quantized.input_scale))
+    def refinement(self, site: Site, quantized: QuantizedWeight) -> tuple[Site, QuantizedWeight, Value]:
+        def make() -> tuple[QuantizedWeight, Value]:
+            second, places = refinement_of(quantized)
+            return second, self.e.weight(f"{site.name}_refined_rows", InMemory(places))
+
+        return dataclasses.replace(site, name=f"{site.name}_refinement"), *self.e.shared(quantized, make)
+
+    def product(self, site: Site, quantized: QuantizedWeight, x: Value) -> Value:
+        node, spec, e, width = site.node, quantized.spec, self.e, quantized.source.width
         blocks = self.scheme.padded_blocks(spec)
         inner = blocks * spec.block
         if isinstance(quantized, Repacked) and quantized.source.shuffled:
@@ -70,12 +76,26 @@ class _Quantizer:
         matmul = e.node("Add", *(plane.outputs[0] for plane in matmuls)) if spec.planes else matmuls[0]
         matmul.metadata_props.update(node.metadata_props)
         matmuls[0].name, node.name = node.name or matmuls[0].name, None
+        return matmul.outputs[0]
+
+    def matmul(self, site: Site, quantized: QuantizedWeight) -> Value:
+        node, spec, e, x = site.node, quantized.spec, self.e, site.operand
+        if node.attributes.get_int("transA", 0):
+            x = e("Transpose", x, perm=[1, 0])
+        if scale := quantized.input_scale:
+            if (x, scale) not in self._scaled:
+                self._scaled[x, scale] = e("Mul", x, e.weight(f"{site.name}_input_scale", scale))
+            x = self._scaled[x, scale]
+        product = self.product(site, quantized, x)
+        if spec.refined:
+            twin, second, places = self.refinement(site, quantized)
+            product = e("Add", product, e("Gather", self.product(twin, second, x), places, axis=-1))
 
         def times(value: Value | None, attribute: str) -> Value | None:
             factor = node.attributes.get_float(attribute, 1.0)
             return value if factor == 1 else e("Mul", value, np.array(factor, spec.scale_dtype))
 
-        y = times(matmul.outputs[0], "alpha")
+        y = times(product, "alpha")
         if site.rank > 2 and len(getattr(node.inputs[0], "shape", None) or ()) < site.rank:
             last_two = e("Slice", e("Shape", y), [-2], [np.iinfo(np.int32).max])
             y = e("Expand", y, e("Concat", [1] * (site.rank - 2), last_two, axis=0))
@@ -84,11 +104,19 @@ class _Quantizer:
         return y if bias is None else e("Add", y, times(bias, "beta"))
 
     def embedding(self, site: Site, quantized: QuantizedWeight, *, tied: bool) -> Value:
+        e, rows = self.e, self.lookup(site, quantized, site.operand, tied=tied)
+        if quantized.spec.refined:
+            twin, second, places = self.refinement(site, quantized)
+            rows = e("Add", rows, self.lookup(twin, second, e("Gather", places, site.operand), tied=tied))
+        scale = quantized.input_scale
+        return e("Mul", rows, e.weight(f"{site.name}_input_scale", scale)) if scale else rows
+
+    def lookup(self, site: Site, quantized: QuantizedWeight, indices: Value, *, tied: bool) -> Value:
         """Looks up rows of MatMulNBits' own tensors with operators that every provider has."""
-        e, spec, indices = self.e, quantized.spec, site.node.inputs[1]
+        e, spec = self.e, quantized.spec
         blocks = self.scheme.padded_blocks(spec) if tied else spec.blocks
         # Graph capture allows no Shape, so there a decoder's tokens keep their two axes.
-        kept = self.scheme.provider.gathers_blocks and len(getattr(indices, "shape", None) or ()) == 2
+        kept = self.scheme.provider.gathers_blocks and len(getattr(site.operand, "shape", None) or ()) == 2
         flat, lead = (indices, [0, 0]) if kept else (e("Reshape", indices, [-1]), [0])
         bits, width = 4 if spec.planes else spec.bits, quantized.source.width
 
@@ -122,16 +150,22 @@ class _Quantizer:
 
 
 def quantize(model: ir.Model, quantized_weights: Mapping[Site, QuantizedWeight], scheme: Scheme) -> None:
-    quantizer, single, provider = _Quantizer(model, scheme), dict(quantized_weights), scheme.provider
+    quantizer, provider, heads = _Quantizer(model, scheme), scheme.provider, find_heads(model)
+    single = {site: quantized for site, quantized in quantized_weights.items() if not site.is_expert}
     e, built = quantizer.e, provider.streamlines and recorded_decoder(model) is not None
     tied = {quantized for site, quantized in quantized_weights.items() if site.is_embedding} & {
         quantized for site, quantized in quantized_weights.items() if not site.is_embedding
     }
+    stacks = [pair for pair in quantized_weights.items() if pair[0].is_expert]
+    for first_stack, second_stack in zip(stacks[::2], stacks[1::2], strict=True):
+        node = first_stack[0].node
+        replace(node.outputs[0], quantized_experts(e.before(node), first_stack, second_stack, scheme))
     if provider.streamlines:
-        untied = {site: quantized for site, quantized in quantized_weights.items() if quantized not in tied}
-        fold_scales(e, untied)
-        single |= untied
-    for group in list(find_groups(single, provider)) if built else ():
+        plain = {site: q for site, q in single.items() if q not in tied and not q.spec.refined}
+        fold_scales(e, plain)
+        single |= plain
+    layers = {site: quantized for site, quantized in single.items() if site.node not in heads}
+    for group in list(find_groups(layers, provider)) if built else ():
         first = group.sites[0]
         site = Site(first.node, group.renamed(first.name), group.quantized.source, first.dtype)
         first.node.name = e.fresh(group.renamed(first.node.name or ""))

@@ -2,23 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from olive_ext.graph.genai import recorded_decoder
-from olive_ext.graph.quantization.fold_scales import readers_of_norm
 from olive_ext.graph.quantization.sites import Site, find_heads, matches
 from olive_ext.providers.table import Provider
-from olive_ext.quant.balance import Balance
 from olive_ext.quant.blockwise import BLOCK_SIZES, QuantizedWeight, QuantSpec, Rounded
 from olive_ext.quant.prequantized import Repacked, group_coded
 from olive_ext.weights.compare import Comparer
 
-# How far to even out the columns of each projection: 1 makes them all one size. The others gain nothing from it.
-_BALANCED = {"v_proj": 1.0, "up_proj": 0.75, "down_proj": 0.75}
+QuantizedWeights = dict[Site, QuantizedWeight]
 _DEEP = 8
-"""From this many layers on, 8 bits for the last MLP cost little."""
+"""`last_mlp_bits` applies from this many layers on."""
 _INT8_ACTIVATIONS = 4
 
 
@@ -40,6 +37,11 @@ class Scheme:
     decodes: bool = False
     """Whether the model will be run one token at a time."""
 
+    @property
+    def shortest_block(self) -> int:
+        """Of those that a target size chooses from. The int8 kernels are a third slower in blocks of 16."""
+        return min(self.block, 32 if self.accuracy_level == _INT8_ACTIVATIONS else 16)
+
     def spec(self, site: Site, bits: int, block: int) -> QuantSpec:
         planes = bits == 8 and self.decodes and not self.provider.fused_8_bits
         return QuantSpec(bits, block, math.ceil(site.matrix.width / block), site.dtype.numpy(), planes)
@@ -58,33 +60,37 @@ class Scheme:
 
     def is_symmetric(self, site: Site) -> bool:
         """A provider's one kernel for a gated MLP takes no zero points."""
+        if site.is_expert:  # WebGPU's QMoE takes none either
+            return self.symmetric or self.provider.is_gpu
         return self.symmetric or (self.provider.fused_mlp and matches(site.node, ["*/gate_proj/*", "*/up_proj/*"]))
+
+    def _expert_block(self, site: Site) -> int:
+        """One for both matrices, which it must divide."""
+        widths = site.matrix.width, len(site.rows_of(0)) // (1 if site.is_second else 2)
+        most = max(self.block, self.longest_block(site) or 0)
+        return max(size for size in BLOCK_SIZES if size <= most and not math.gcd(*widths) % size)
 
     def usual_spec(self, site: Site, bits: int) -> QuantSpec:
         """8 bits among 4-bit tensors are exact enough in long blocks, unless activations are rounded by block too."""
+        if site.is_expert:
+            return self.spec(site, bits, self._expert_block(site))
         long = bits > self.bits and self.accuracy_level != _INT8_ACTIVATIONS
         most = self.longest_block(site) or (BLOCK_SIZES[-1] if long else 0)
         dividing = (size for size in BLOCK_SIZES if size <= most and not site.matrix.width % size)
         return self.spec(site, bits, max([self.block, *dividing]))
 
     def rounded(self, site: Site, spec: QuantSpec) -> Rounded:
-        strength = next((value for name, value in _BALANCED.items() if f"/{name}/" in (site.node.name or "")), None)
-        balance = (
-            Balance(site.matrix, strength, spec.scale_dtype) if strength and self.balance and spec.bits == 4 else None
-        )
-        return Rounded(site.matrix, spec, self.is_symmetric(site), self.search, input_scale=balance)
+        return Rounded(site.matrix, spec, self.is_symmetric(site), self.search)
 
     def _quantized(self, site: Site, bits: int) -> QuantizedWeight:
-        if coded := group_coded(site.matrix):
+        if not site.is_expert and (coded := group_coded(site.matrix)):
             fits = [size for size in BLOCK_SIZES if coded.group == coded.width or not coded.group % size]
             if fits:
                 block = min(fits[-1], max(BLOCK_SIZES[0], 1 << (coded.width - 1).bit_length()))
                 return Repacked(coded, self.spec(site, max(coded.bits, 4), block))
         return self.rounded(site, self.usual_spec(site, bits))
 
-    def quantized_weights(
-        self, model: ir.Model, sites: Sequence[Site], comparer: Comparer
-    ) -> dict[Site, QuantizedWeight]:
+    def quantized_weights(self, model: ir.Model, sites: Sequence[Site], comparer: Comparer) -> QuantizedWeights:
         built, last_matmuls = recorded_decoder(model), find_heads(model)
         depth = built["decoder"]["num_hidden_layers"] if built else 0
         last_mlp = tuple(f"/model/layers.{depth - 1}/mlp/{name}_proj/" for name in ("up", "down") if depth >= _DEEP)
@@ -109,11 +115,4 @@ class Scheme:
             return max(self.bits, self.last_mlp_bits) if (site.node.name or "").startswith(last_mlp) else self.bits
 
         own = {site: self._quantized(site, bits_for(site)) for site in sites if site not in ties}
-        chosen = {site: own[ties.get(site, site)] for site in sites}
-        by_node = {site.node: site for site in sites}
-        for site in sites if self.provider.streamlines else ():
-            # MatMuls that share one balance can be packed, and their norm can take it over.
-            readers = readers_of_norm(site, by_node) if chosen[site].input_scale else []
-            if all(isinstance(chosen[reader], Rounded) for reader in readers):
-                chosen |= {one: replace(chosen[one], input_scale=chosen[site].input_scale) for one in readers}
-        return chosen
+        return {site: own[ties.get(site, site)] for site in sites}

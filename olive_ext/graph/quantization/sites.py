@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from olive_ext.graph.emit import EXACT, MICROSOFT, operator_of, recipe_of, subgraphs_of
+from olive_ext.graph.experts import MOE
 from olive_ext.graph.types import FLOATS
 from olive_ext.quant.blockwise import BLOCK_SIZES
 from olive_ext.weights.layout import reshaped, transposed
@@ -16,6 +17,7 @@ from olive_ext.weights.recipe import Recipe
 from olive_ext.weights.values import Finite, uncast
 
 _MATMULS = ("MatMul", "Gemm", f"{MICROSOFT}::FusedMatMul")
+_FIRST, _SECOND = 2, 4
 _BATCHED = ("transA", "transBatchA", "transBatchB")
 
 
@@ -30,10 +32,51 @@ class Site:
     dtype: DataType
     rank: int = 2
     """Of the weight as the node sees it: a MatMul's may have leading axes of length 1."""
+    slot: int = 0
+    """For experts, the node's input that holds the stack. The matrix is theirs, one below the other."""
+    experts: int = 1
+
+    def __hash__(self) -> int:
+        return hash((self.node, self.slot))
 
     @property
     def is_embedding(self) -> bool:
         return self.node.op_type == "Gather"
+
+    @property
+    def is_expert(self) -> bool:
+        return bool(self.slot)
+
+    @property
+    def is_second(self) -> bool:
+        """Whether it is the experts' matrix after their activation."""
+        return self.slot == _SECOND
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the experts' activation is in proportion to its `up` rows, so that those can take a factor over."""
+        settings = self.node.attributes
+        return not (self.node.inputs[_FIRST + 1] or settings.get_float("activation_beta") or "swiglu_limit" in settings)
+
+    @property
+    def operand(self) -> ir.Value:
+        """The node's features, or the rows to look up."""
+        value = self.node.inputs[1 if self.is_embedding else 0]
+        assert value is not None
+        return value
+
+    def rows_of(self, expert: int) -> range:
+        each = self.matrix.height // self.experts
+        return range(expert * each, (expert + 1) * each)
+
+
+def sharing_input(sites: Iterable[Site], *, whole_experts: bool = False) -> list[list[Site]]:
+    """With `whole_experts`, the two matrices of a mixture of experts count as one group."""
+    groups: dict[object, list[Site]] = {}
+    for site in sites:
+        key = (site.node, whole_experts or site.slot) if site.is_expert else site.operand
+        groups.setdefault(key, []).append(site)
+    return list(groups.values())
 
 
 def matches(node: ir.Node, patterns: Iterable[str]) -> bool:
@@ -42,7 +85,9 @@ def matches(node: ir.Node, patterns: Iterable[str]) -> bool:
 
 def _site(node: ir.Node) -> Site | None:
     operator, attributes = operator_of(node), node.attributes
-    if operator == "Gather" and attributes.get_int("axis", 0) == 0 and EXACT not in node.metadata_props:
+    if EXACT in node.metadata_props:
+        return None
+    if operator == "Gather" and attributes.get_int("axis", 0) == 0:
         value, flip = node.inputs[0], False
     elif operator in _MATMULS and not (node.domain and any(a.value for n, a in attributes.items() if n in _BATCHED)):
         value, flip = node.inputs[1], not attributes.get_int("transB", 0)
@@ -69,13 +114,29 @@ def _site(node: ir.Node) -> Site | None:
     recipe = reshaped(recipe, recipe.shape[-2:]) if rank > 2 else recipe
     if not value.dtype.is_floating_point() or (dtype or value.dtype) not in FLOATS:
         return None
-    matrix = uncast(transposed(recipe) if flip else recipe)
-    matrix = matrix.source if isinstance(matrix, Finite) else matrix  # the quantizer checks for itself
+    matrix = _raw(transposed(recipe) if flip else recipe)
     return Site(node, value.name or "", matrix, dtype or value.dtype, rank) if matrix.width >= BLOCK_SIZES[0] else None
 
 
+def _raw(recipe: Recipe) -> Recipe:
+    matrix = uncast(recipe)
+    return matrix.source if isinstance(matrix, Finite) else matrix  # the quantizer checks for itself
+
+
+def _expert_sites(node: ir.Node) -> list[Site]:
+    """QMoE takes only gate and up rows in turn, and whole blocks."""
+    sites = []
+    for slot in (_FIRST, _SECOND) if node.attributes.get_int("swiglu_fusion") == 1 else ():
+        value = node.inputs[slot]
+        if value is not None and value.dtype and (stack := recipe_of(value)) and not stack.width % BLOCK_SIZES[0]:
+            matrix = reshaped(_raw(stack), (stack.height, stack.width))
+            sites.append(Site(node, value.name or "", matrix, value.dtype, slot=slot, experts=stack.shape[0]))
+    return sites if len(sites) == 2 else []
+
+
 def find_sites(model: ir.Model) -> list[Site]:
-    return [site for node in model.graph.all_nodes() if (site := _site(node))]
+    found = (_expert_sites(node) if operator_of(node) == MOE else [_site(node)] for node in model.graph.all_nodes())
+    return [site for sites in found for site in sites if site]
 
 
 def find_heads(model: ir.Model) -> set[ir.Node]:

@@ -1,0 +1,111 @@
+"""Chooses each matrix's bits and block, so that a budget of bytes leaves the least KL divergence."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from olive_ext.graph.quantization.scheme import QuantizedWeights, Scheme
+from olive_ext.graph.quantization.sites import Site, sharing_input
+from olive_ext.quant.allocation import allocate
+from olive_ext.quant.blockwise import BLOCK_SIZES, QuantSpec
+
+Specs = dict[Site, QuantSpec]
+_ERROR = {16: 0.72, 32: 1.0, 64: 1.29, 128: 1.6}
+"""Of 4 bits in each block, measured on trained matrices."""
+_EIGHT_BITS = 0.006
+_UNREFINED = {1 / 2: 0.12, 1 / 4: 0.22, 1 / 8: 0.33}
+"""What is left of a head's error when that share of its rows is refined. It is more than English text leaves."""
+_LAUNCH = 0.08
+"""A kernel launch must take away this share of an average group's error."""
+_SLOW = 1.5
+"""A block for which the provider has no fast kernel counts as this much worse."""
+
+
+def _error(spec: QuantSpec, height: int) -> float:
+    left = _UNREFINED[min(_UNREFINED, key=lambda share: abs(share - spec.refined / height))] if spec.refined else 1
+    return _ERROR[spec.block] * (_EIGHT_BITS if spec.bits == 8 else left)
+
+
+@dataclass(frozen=True)
+class Mixer:
+    scheme: Scheme
+    usual: QuantizedWeights
+    costs: Mapping[Site, float]
+    """Empty if nothing was measured. Every matrix then counts alike, which favours the small ones."""
+
+    def cost(self, site: Site) -> float:
+        return self.costs.get(site, 0.0) if self.costs else 1.0
+
+    def nbytes(self, specs: Specs) -> int:
+        """A tied pair is one matrix."""
+        return sum(
+            spec.nbytes(matrix.height) for matrix, spec in {self.usual[s].source: specs[s] for s in specs}.items()
+        )
+
+    def _blocks(self, sites: Sequence[Site]) -> list[int]:
+        shortest = min(self.scheme.block, 32) if sites[0].is_expert else self.scheme.shortest_block
+        dividing = [size for size in BLOCK_SIZES if size >= shortest and not any(s.matrix.width % size for s in sites)]
+        return sorted(
+            {*dividing, self.usual[sites[0]].spec.block} if sites[0].is_expert else {*dividing, self.scheme.block}
+        )
+
+    def _four(self, site: Site, block: int) -> QuantSpec:
+        return self.scheme.spec(site, 4, min(block, self.scheme.longest_block(site) or block))
+
+    def _eight(self, site: Site, sites: Sequence[Site]) -> QuantSpec:
+        return self.scheme.spec(site, 8, min(self._blocks(sites)[-1], self.scheme.longest_block(site) or 128))
+
+    def _of_table(self, sites: Sequence[Site]) -> Iterator[Specs]:
+        """A head, an embedding or a tied pair. A vocabulary lists frequent tokens first, so those can be refined."""
+        site = min(sites, key=lambda one: one.is_embedding)
+        yield dict.fromkeys(sites, self._eight(site, sites))
+        for block in (block for block in self._blocks(sites) if block >= min(self.scheme.block, 32)):
+            for share in (0, *(() if site.is_embedding else _UNREFINED)):
+                yield dict.fromkeys(sites, replace(self._four(site, block), refined=int(share * site.matrix.height)))
+
+    def _of_group(self, sites: Sequence[Site]) -> Iterator[Specs]:
+        """MatMuls of one input keep one block, so that they can be packed. The most sensitive get 8 bits first."""
+        ranked = sorted(sites, key=lambda s: (self.usual[s].spec.bits != 8, -self.cost(s) / s.matrix.size))
+        fixed = sum(self.usual[site].spec.bits == 8 for site in sites)
+        yield {site: self._eight(site, sites) for site in sites}
+        for count in range(fixed, 1 if sites[0].is_expert else len(sites)):
+            for block in self._blocks(sites):
+                specs = {site: self._four(site, block) for site in sites}
+                for site in ranked[:count]:
+                    stacks = self.scheme.provider.free_split
+                    specs[site] = self.scheme.spec(site, 8, specs[site].block) if stacks else self._eight(site, sites)
+                yield specs
+
+    def options(self, free: Collection[Site], tables: Collection[Site]) -> list[list[Specs]]:
+        """The ways to quantize each group of sites."""
+        by_matrix: dict[object, list[Site]] = {}
+        for site in (site for site in free if site in tables):
+            by_matrix.setdefault(self.usual[site].source, []).append(site)
+        groups = sharing_input([site for site in free if site not in tables], whole_experts=True)
+        return [*map(list, map(self._of_table, by_matrix.values())), *map(list, map(self._of_group, groups))]
+
+    def usual_or_eight(self, free: Collection[Site]) -> list[list[Specs]]:
+        groups: dict[object, list[Site]] = {}
+        for site in free:
+            groups.setdefault(site.node, []).append(site)
+        return [
+            [{site: self.usual[site].spec for site in group}, {site: self._eight(site, group) for site in group}]
+            for group in groups.values()
+        ]
+
+    def _harm(self, specs: Specs, launch: float) -> float:
+        provider = self.scheme.provider
+        harm = sum(self.cost(site) * _error(spec, site.matrix.height) for site, spec in specs.items())
+        if not self.costs:
+            return harm
+        kinds = {(spec.bits == 8 and not spec.planes, spec.block) for spec in specs.values()}
+        launches = len(kinds) - 1 + sum(spec.planes + bool(spec.refined) for spec in specs.values())
+        if provider.fused_mlp:  # where a group that is not alike also loses its fused kernel
+            launches *= 8
+            harm *= _SLOW if any(spec.bits == 4 and spec.block != 32 for spec in specs.values()) else 1
+        return harm + launches * launch
+
+    def choose(self, options: Sequence[Sequence[Specs]], budget: int) -> Specs:
+        launch = _LAUNCH * sum(self.cost(site) for group in options for site in group[0]) / max(len(options), 1)
+        sized = [[(self.nbytes(specs), self._harm(specs, launch)) for specs in group] for group in options]
+        chosen = (group[index] for group, index in zip(options, allocate(sized, budget), strict=True))
+        return {site: spec for specs in chosen for site, spec in specs.items()}
