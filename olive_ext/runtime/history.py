@@ -57,9 +57,9 @@ def checked_history(messages: Sequence[Any]) -> History:
 
 
 def characters(value: Any) -> int:
-    if isinstance(value, dict | list):
-        return sum(map(characters, value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str) else 0
+    if isinstance(value, dict):
+        value = [inner for key, inner in value.items() if key != "role"]
+    return sum(map(characters, value)) if isinstance(value, list) else len(value) if isinstance(value, str) else 0
 
 
 def with_short_ids(history: History) -> Iterator[dict[str, Any]]:

@@ -17,7 +17,7 @@ from olive_ext.errors import OliveExtError
 from olive_ext.formats.manifest import Manifest
 from olive_ext.hardware.gpus import Gpu
 from olive_ext.providers.table import CPU, PROVIDERS
-from olive_ext.runtime import Chat, Model, sessions
+from olive_ext.runtime import Chat, Model, loading
 from olive_ext.runtime.batch_invariance import Padding, invariant_padding
 from olive_ext.runtime.detokenizer import Detokenizer
 from olive_ext.runtime.folder import read_folder
@@ -307,7 +307,7 @@ def test_memory_is_checked_before_loading(exact, monkeypatch):
     pretend_memory(monkeypatch, read_folder(exact).spec.memory(CPU, 300).total, "available RAM")
     with pytest.raises(OliveExtError, match="but the free memory holds 300"):
         Model(exact).generate(prompt_of(200), max_tokens=200)
-    monkeypatch.setattr(sessions, "import_onnxruntime", None)
+    monkeypatch.setattr(loading, "OrtBackend", None)
     with pytest.raises(OliveExtError, match=r"with 600 tokens takes .* and available RAM has"):
         Model(exact, context=600)
 

@@ -112,9 +112,9 @@ def test_the_openai_client(url, model):
     ]
     assert client.chat.completions.create(messages=history, max_tokens=1, **greedy).usage.completion_tokens == 1
 
-    text = model.generate("The quick", raw=True, max_tokens=16).text
-    assert client.completions.create(prompt=["The quick"], echo=True, **greedy).choices[0].text == "The quick" + text
-    ids = model.tokenizer.encode("The quick")
+    text = model.generate(start := ASK["text_input"], raw=True, max_tokens=16).text
+    assert client.completions.create(prompt=[start], echo=True, **greedy).choices[0].text == start + text
+    ids = model.tokenizer.encode(start)
     chunks = list(client.completions.create(prompt=ids, stop=text[6:9], stream=True, **greedy))
     assert "".join(chunk.choices[0].text for chunk in chunks) == text[: text.index(text[6:9])]
     assert chunks[-1].choices[0].finish_reason == "stop"
