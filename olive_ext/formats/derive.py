@@ -21,6 +21,7 @@ from olive_ext.formats.spec import (
     StateSpec,
     TensorSpec,
 )
+from olive_ext.providers.releases import needs_of
 
 _ROLES: dict[str, Role] = {
     "input_ids": "tokens",
@@ -173,6 +174,7 @@ def _graph_spec(file: str, model: onnx.ModelProto, sizes: _Sizes, handed: set[st
         states=tuple(states),
         memory=memory,
         capturable=CAPTURABLE in _metadata(model),
+        needs=needs_of(node for inner in subgraphs(graph) for node in inner.node),
     )
 
 

@@ -64,6 +64,8 @@ class GraphSpec(_Record):
     states: tuple[StateSpec, ...]
     memory: MemoryProfile
     capturable: bool = False
+    needs: tuple[str, ...] = ()
+    """What in it older releases of ONNX Runtime get wrong."""
 
     def named(self, role: Role) -> str | None:
         return next((tensor.name for tensor in (*self.inputs, *self.outputs) if tensor.role == role), None)

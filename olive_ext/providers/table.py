@@ -49,6 +49,8 @@ class Provider:
     """Whether keys are cached less their bias, which float16 would round too coarsely."""
     infers_with_allowzero: bool = True
     """Whether a Reshape with `allowzero` understands -1."""
+    logic: bool = True
+    """Whether And and Or are always right."""
     relative_bias: bool = False
     """Whether it has T5's RelativePositionBias."""
 
@@ -144,6 +146,8 @@ CUDA = Provider(
     runs=("dml", "foreign"),
     why_not_others="CUDA has no float32 attention",
     relative_bias=True,
+    centres_keys=True,
+    shared_caches=False,
     max_head_size=256,
     float32_attention=False,
     flash_attention=True,
@@ -201,7 +205,9 @@ WEBGPU = Provider(
     why_not_others="WebGPU would ignore some of its operators' settings, or leave them to the CPU",
     recorded=webgpu.RECORDED,
     scales_stream=True,
+    centres_keys=True,
     packs_floats=True,
+    logic=False,
     shared_caches=False,
     attention_positions=False,
     padding_masks=False,

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from olive_ext.common.units import format_size
 from olive_ext.formats.memory import USUAL_CONTEXT, MemoryProfile
 from olive_ext.hardware.devices import CannotStart, Device, located
+from olive_ext.providers.releases import require_runtime
 from olive_ext.runtime.backend import Backend
 from olive_ext.runtime.folder import BuiltModel
 from olive_ext.runtime.genai_backend import GenaiBackend
 from olive_ext.runtime.ort_backend import OrtBackend
+from olive_ext.runtime.sessions import runtime_version
 
 _LEAST_CONTEXT = 256
 _CACHE_SHARE = 0.8
@@ -63,6 +65,8 @@ def load(
         try:
             _refuse_outdated(folder, way)
             known = {device: located(device) for device in way}
+            for graph, device in zip(folder.spec.graphs, way, strict=True):
+                require_runtime(graph.needs, device.provider, runtime_version())
             devices, context = [known[device] for device in way], asked or folder.spec.context
             at_once = genai or (devices[0].provider.through_genai and folder.spec.in_place)
             context = asked or min(context, USUAL_CONTEXT) if at_once else context

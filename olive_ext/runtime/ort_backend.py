@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from olive_ext.common.privacy import import_onnxruntime
 from olive_ext.errors import OliveExtError
 from olive_ext.formats.spec import GraphSpec, ModelSpec
 from olive_ext.hardware.devices import CannotStart, Device
@@ -16,7 +15,7 @@ from olive_ext.runtime.backend import IDLE
 from olive_ext.runtime.device_session import DeviceSession
 from olive_ext.runtime.folder import BuiltModel
 from olive_ext.runtime.host_session import HostSession
-from olive_ext.runtime.sessions import Session, Step, open_session
+from olive_ext.runtime.sessions import Session, Step, open_session, runtime_version
 from olive_ext.runtime.webgpu_faults import longest_right_step
 
 
@@ -38,7 +37,7 @@ def _least_rows(spec: ModelSpec, devices: Sequence[Device]) -> tuple[int, ...]:
         return ()
     if not all(device.provider.is_gpu for device in devices):
         return (1,) if any(device.provider.is_gpu for device in devices) else ()
-    release = tuple(map(int, getattr(import_onnxruntime(), "__version__", "").split(".")[:2]))
+    release = tuple(map(int, runtime_version().split(".")[:2]))
     cheap = all((since := device.provider.fused_batches_since) and release >= since for device in devices)
     return (1, 2) if cheap else (1,)
 

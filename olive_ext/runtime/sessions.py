@@ -45,6 +45,12 @@ def _plain_attention(wanted: bool) -> Iterator[None]:
             del os.environ[name]
 
 
+def runtime_version() -> str:
+    runtime = import_onnxruntime()
+    assert runtime is not None
+    return str(runtime.__version__)
+
+
 def open_session(
     graph: Path | bytes, device: Device, threads: int, *, alone: bool, batches: bool, capture: bool = False
 ) -> Any:

@@ -1,6 +1,7 @@
 """StreamingModelBuilder: conversion, optimization and quantization as one pass, with ModelBuilder's options."""
 
 import re
+from collections.abc import Sequence
 from pathlib import PureWindowsPath
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -9,6 +10,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from olive_ext.checkpoints.checkpoint import Checkpoint
 from olive_ext.errors import OliveExtError
+from olive_ext.formats.derive import is_recurrent
 from olive_ext.graph.emit import Emitter
 from olive_ext.graph.genai import recorded_decoder
 from olive_ext.graph.genai_search import GenaiSearch, record_search
@@ -21,7 +23,9 @@ from olive_ext.transforms.quantization import BlockSize, StreamingQuantization
 EMBEDDING_NODES = "/model/embed_tokens/*"
 BITS = {"int4": 4, "int8": 8}
 _LAST_NORM = "/model/norm/"
-Algorithm = Literal["default", "rtn", "rtn_last", "k_quant", "k_quant_last", "k_quant_down", "k_quant_mixed"]
+Algorithm = Literal[
+    "default", "rtn", "rtn_last", "k_quant", "k_quant_last", "k_quant_down", "k_quant_mixed", "k_quant_linear"
+]
 Names = Annotated[list[str], BeforeValidator(lambda given: given.split(",") if isinstance(given, str) else given)]
 Operators = Annotated[list[str], BeforeValidator(lambda given: given.split("/") if isinstance(given, str) else given)]
 _ONLY_OFF = {
@@ -110,7 +114,7 @@ class StreamingModelBuilder(Transform):
         self._quantizer()
         return self
 
-    def _quantizer(self) -> Transform | None:
+    def _quantizer(self, recurrent: Sequence[int] = ()) -> Transform | None:
         operators = ["MatMul", "Gather"] if self.int4_op_types_to_quantize is None else self.int4_op_types_to_quantize
         tables = "Gather" in operators and self.shared_embeddings is not False
         if self.precision not in BITS or not (tables or "MatMul" in operators):
@@ -129,6 +133,8 @@ class StreamingModelBuilder(Transform):
         if bits == 4 and algorithm not in (None, "default"):
             options |= {"last_mlp_bits": 4, "head_bits": 4 if algorithm in ("rtn", "k_quant") else 8}
             options |= {"eight_bit_layers": algorithm if algorithm in ("k_quant_down", "k_quant_mixed") else None}
+        if bits == 4 and algorithm == "k_quant_linear":
+            options["eight_bit_nodes"] = [f"/model/layers.{index}/*" for index in recurrent]
         return make_transform(StreamingQuantization, options | (self.quantization or {}))
 
     def describe(self, *always: str) -> str:
@@ -149,7 +155,8 @@ class StreamingModelBuilder(Transform):
         half = self.precision == "fp16" or (self.precision in BITS and not wide)
         optimizer = StreamingOrtTransformersOptimization(float16=half, keep_io_types=False if half else None)
         optimizer.apply(lazy_model, context)
-        if quantizer := self._quantizer():
+        recurrent = {int(name.split(".")[1]) for value in graph.graph.inputs if is_recurrent(name := value.name or "")}
+        if quantizer := self._quantizer(sorted(recurrent)):
             quantizer.apply(lazy_model, context)
         lazy_model.graphs = {self.filename.removesuffix(".onnx"): lazy_model.graphs[SINGLE]}
         return lazy_model

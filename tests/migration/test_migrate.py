@@ -160,7 +160,7 @@ def test_published_recipes_build_on_a_small_model_of_their_family():
             continue
         new = {key: value for key, value in new.items() if not key.startswith("evaluator")}  # which need data sets
         chains[json.dumps([family, list(new["passes"].values())])] = new
-    reasons = "automatic-speech-recognition", "quant_mode", "k_quant_linear"
+    reasons = "automatic-speech-recognition", "quant_mode"
     assert [text for text in refused if not any(reason in text for reason in reasons)] == [] and len(chains) > 15
     for new in chains.values():
         for entry in new["passes"].values():

@@ -25,6 +25,7 @@ from onnx import helper, numpy_helper
 
 from olive_ext.errors import OliveExtError
 from olive_ext.graph.check import provider_faults
+from olive_ext.graph.workarounds import avoid_provider_bugs
 from olive_ext.hardware import devices
 from olive_ext.hardware.devices import Device, gpus_for, located
 from olive_ext.hardware.webgpu import has_plugin, register_plugin
@@ -38,7 +39,7 @@ from support import checkpoints, decoding
 from support.decoding import error
 from support.families import CASES
 from support.prequantized import save_grouped
-from support.providers import LIMIT, assert_right_on, logits
+from support.providers import LIMIT, assert_batches_agree, assert_edits_are_right, assert_right_on, logits
 from support.servers import served
 from support.workflows import CONVERT, HALF, MERGE, OPTIMIZE, QUANTIZE, build, command, python, run
 
@@ -246,6 +247,18 @@ def test_the_check_names_exactly_the_settings_that_attention_ignores(more, setti
     assert [fault in text for text in provider_faults(ir.from_proto(model), WEBGPU)] == [True] * bool(fault)
 
 
+@pytest.mark.parametrize(("operator", "function"), [("And", np.logical_and), ("Or", np.logical_or)])
+def test_logic_does_not_depend_on_what_ran_before(operator, function):
+    a, b, y = (helper.make_tensor_value_info(name, onnx.TensorProto.BOOL, [None] * 4) for name in "aby")
+    graph = helper.make_graph([helper.make_node(operator, ["a", "b"], ["y"])], "g", [a, b], [y])
+    model = ir.from_proto(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10))
+    avoid_provider_bugs(model, WEBGPU)
+    opened, rng = session(ir.to_proto(model).SerializeToString()), np.random.default_rng(0)
+    for width in (1, 20):
+        feed = {"a": rng.random((1, 1, 20, width)) > 0.5, "b": rng.random((2, 1, 1, 20)) > 0.5}
+        np.testing.assert_array_equal(opened.run(None, feed)[0], function(*feed.values()))
+
+
 @pytest.mark.parametrize("model_type", ["bert", "gpt2"])
 def test_a_foreign_graph_in_plain_onnx_runtime(model_type):
     sizes = {"hidden_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 320}
@@ -308,27 +321,19 @@ def built(tmp_path_factory, long_llama):
     return run("llama_v2_webgpu", long_llama.path, home / "model", cache=str(home), footprints=str(home))
 
 
-@pytest.mark.parametrize("workflow", ["llama_v2_webgpu", "llama_v2_webgpu_fp16"])
-def test_an_answer_is_the_same_in_any_batch_and_the_cache_stays_on_the_gpu(long_llama, workflow, monkeypatch):
-    folder, rng = run(workflow, long_llama.path), np.random.default_rng(0)
-    shared, options = rng.integers(3, 300, 140).tolist(), {"max_tokens": 12, "log_probs": True}
-    prompts = [shared[:start] + rng.integers(3, 300, more).tolist() for start in (0, 140) for more in (1, 9, 40, 110)]
-    model, steps, fetched = Model(folder, provider="webgpu", max_batch=6), [], []
-    alone = [Model(folder, provider="webgpu", max_batch=6).generate(prompt, **options) for prompt in prompts[::2]]
-    real_step, real_numpy = model._backend._step, onnxruntime.OrtValue.numpy
-    monkeypatch.setattr(model._backend, "_step", lambda *a: steps.append(a[1].shape[0]) or real_step(*a))
-    monkeypatch.setattr(onnxruntime.OrtValue, "numpy", lambda v: fetched.append(len(v.shape())) or real_numpy(v))
-    started = []
-    for prompt in prompts * 2:
-        started.append(model.stream(prompt, **options))
-        model.scheduler.advance()
-    started[1].cancel()
-    while model.scheduler.advance():
-        pass
-    assert model.max_batch == 6 and max(steps) > 1 and set(fetched) == {3}
-    assert sum(one.reused_tokens for one in started) >= 256
-    for one, expected in zip(started[::2], alone * 2, strict=True):
-        assert (one.tokens, one.log_probs) == (expected.tokens, expected.log_probs)
+@pytest.mark.parametrize(
+    ("workflow", "case"),
+    [("llama_v2_webgpu", "llama"), ("llama_v2_webgpu_fp16", "llama"), ("llama_v2_webgpu", "qwen3.5-moe")],
+)
+def test_an_answer_is_the_same_in_any_batch_and_the_cache_stays_on_the_gpu(workflow, case, monkeypatch):
+    ranks, real = set(), onnxruntime.OrtValue.numpy
+    monkeypatch.setattr(onnxruntime.OrtValue, "numpy", lambda value: ranks.add(len(value.shape())) or real(value))
+    largest = assert_batches_agree(run(workflow, made(case, max_position_embeddings=640).path), "webgpu")
+    assert ranks == {3} and (largest > 1 or case != "llama")
+
+
+def test_an_edited_conversation_with_recurrent_states():
+    assert_edits_are_right(run("llama_v2_webgpu", made("qwen3.5", max_position_embeddings=640).path), "webgpu", LIMIT)
 
 
 def test_a_lone_request_is_not_padded_and_a_second_turn_reads_what_is_new(built, monkeypatch):

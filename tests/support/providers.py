@@ -25,3 +25,43 @@ def assert_right_on(kind, folder, context=32, **options):
     found, expected = logits(on_gpu, **options), logits(on_cpu, **options)
     assert max(map(error, found, expected)) < LIMIT
     return on_gpu
+
+
+def assert_batches_agree(folder, kind):
+    """Prompts that share a start join a running batch, one is cancelled, and each gets what it gets alone."""
+    rng, options = np.random.default_rng(0), {"max_tokens": 12, "log_probs": True, "end_ids": []}
+    shared = rng.integers(3, 300, 140).tolist()
+    prompts = [shared[:start] + rng.integers(3, 300, more).tolist() for start in (0, 140) for more in (1, 9, 40, 110)]
+    model, lone = (Model(folder, provider=kind, max_batch=6, threads=1) for _ in range(2))
+    alone, sizes, started, real = [], [], [], model._backend._step
+    model._backend._step = lambda *given: sizes.append(len(given[1])) or real(*given)
+    for prompt in prompts:
+        lone.scheduler.cache.forget()
+        alone.append(lone.generate(prompt, **options))
+    for prompt in prompts * 2:
+        started.append(model.stream(prompt, **options))
+        model.scheduler.advance()
+    started[1].cancel()
+    while model.scheduler.advance():
+        pass
+    del model._backend._step
+    assert model.max_batch == 6 and sum(one.reused_tokens for one in started) >= 256
+    for one, expected in zip(started[2:], (alone * 2)[2:], strict=True):
+        assert (one.tokens, one.log_probs) == (expected.tokens, expected.log_probs)
+    return max(sizes)
+
+
+def assert_edits_are_right(folder, kind, tolerance):
+    """What is reused of a conversation that goes on, is asked again, and is edited late and early."""
+    model, fresh = (Model(folder, provider=kind, threads=1) for _ in range(2))
+    options, prompt = {"max_tokens": 4, "log_probs": True, "end_ids": []}, list(range(3, 283))
+
+    def reused(tokens):
+        fresh.scheduler.cache.forget()
+        found, expected = model.generate(tokens, repeatable=False, **options), fresh.generate(tokens, **options)
+        np.testing.assert_allclose(found.log_probs[0], expected.log_probs[0], atol=tolerance)
+        return found.reused_tokens, found.sequence
+
+    _, first = reused(prompt)
+    turns = [*first, 7, 8], prompt, [*prompt[:270], 9, 9], [*prompt[:200], 9], prompt[:200], prompt[:128]
+    assert [reused(tokens)[0] for tokens in turns] == [len(first) - 1, 256, 256, 0, 128, 0]
