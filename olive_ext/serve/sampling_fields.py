@@ -14,6 +14,7 @@ from olive_ext.serve.fields import BadField, OpenAiFields
 
 MAX_ANSWERS = 128
 """In one request: its prompts times `n`."""
+_USUAL_ORDER = ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]
 _SAME = {
     *("top_p", "top_k", "min_p", "typical_p", "seed", "logit_bias", "bad_words", "min_tokens"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
@@ -93,7 +94,8 @@ class SamplingFields(OpenAiFields):
         ),
         **dict.fromkeys(("use_beam_search", "post_sampling_probs", "grammar_lazy"), (False,)),
         **dict.fromkeys(("top_n_sigma", "t_max_predict_ms"), (-1, 0)),
-        **dict.fromkeys(("lora", "logits_processors", "samplers"), ([],)),
+        **dict.fromkeys(("lora", "logits_processors"), ([],)),
+        "samplers": (_USUAL_ORDER, [name for name in _USUAL_ORDER if name not in ("penalties", "top_n_sigma")], []),
         **{"min_keep": (0, 1), "best_of": (1,), "prompt_embeds": (), "structural_tag": ()},
     }
 

@@ -85,6 +85,7 @@ def test_refusals(llama):
     before = contents(folder)
     for options, message in (
         (("--for", "triton", "-o", "p"), "no DirectML"),
+        (("--for", "triton", "-o", "p", "--provider", "webgpu"), "no Vulkan"),
         (("--for", "triton", "-o", folder, "--provider", "cuda"), "would replace"),
         (("--for", "azureml", "-o", "p", "--provider", "cuda", "--name", "a: b"), "cannot name an endpoint"),
     ):
