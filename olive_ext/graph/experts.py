@@ -7,10 +7,13 @@ import onnx_ir as ir
 from onnx_ir import Value
 
 from olive_ext.graph.blocks import Block, block_of
-from olive_ext.graph.emit import MICROSOFT, Emitter, prune, replace
+from olive_ext.graph.emit import HEADROOM, MICROSOFT, Emitter, prune, replace
 from olive_ext.graph.match import match
 
 MOE = f"{MICROSOFT}::MoE"
+DOWN_INPUTS = 4, 5
+"""Its second matrices, and their biases."""
+_HEADROOM = 16
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,8 @@ class Experts(Block):
     def fused(self, e: Emitter, *operands: Value | None) -> list[Value]:
         swiglu = {"activation_alpha": self.alpha, "activation_beta": self.beta, "swiglu_limit": self.limit}
         routing = {"k": self.chosen, "normalize_routing_weights": int(self.normalized)}
-        return [e(MOE, *operands, activation_type="swiglu", swiglu_fusion=1, **swiglu, **routing)]
+        with e.marked(HEADROOM, _HEADROOM):
+            return [e(MOE, *operands, activation_type="swiglu", swiglu_fusion=1, **swiglu, **routing)]
 
 
 def fuse_experts(model: ir.Model) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 from onnx_ir import Value
 
 from olive_ext.description import GatedMlp, MixtureOfExperts, Mlp
-from olive_ext.graph.emit import EXACT
+from olive_ext.graph.emit import EXACT, WIDE
 from olive_ext.graph.experts import Experts
 from olive_ext.graph.modules import Modules, activate
 from olive_ext.weights.layout import joined, reshaped, row_range
@@ -13,10 +13,10 @@ from olive_ext.weights.stack import alternating
 _HEADROOM = 64
 
 
-def _gated(m: Modules, module: str, kind: GatedMlp, x: Value, headroom: int | None = _HEADROOM) -> Value:
+def _gated(m: Modules, module: str, kind: GatedMlp, x: Value) -> Value:
     gate, up = m.linear(f"{module}.gate_proj", x), m.linear(f"{module}.up_proj", x)
     e = m.enter(module)
-    return m.linear(f"{module}.down_proj", e("Mul", activate(e, kind.activation, gate), up), headroom)
+    return m.linear(f"{module}.down_proj", e("Mul", activate(e, kind.activation, gate), up), _HEADROOM)
 
 
 def _stacked_experts(m: Modules, module: str, block: Experts, x: Value, scores: Value) -> Value:
@@ -55,7 +55,9 @@ def _dense_experts(m: Modules, module: str, block: Experts, x: Value, scores: Va
     if bias is None:
         return y
     with e.marked(EXACT):
-        return e("Add", y, e("MatMul", shares, bias))
+        offset = e("MatMul", shares, bias)
+    with e.marked(WIDE):
+        return e("Add", y, offset)
 
 
 def _experts(m: Modules, module: str, kind: MixtureOfExperts, x: Value) -> Value:
@@ -66,10 +68,10 @@ def _experts(m: Modules, module: str, kind: MixtureOfExperts, x: Value) -> Value
     y = build(m, f"{module}.experts", block, x, m.exact_linear(f"{module}.router", x))
     if kind.shared is None:
         return y
-    shared = _gated(m, f"{module}.shared_expert", kind.shared, x, headroom=None)
-    if kind.gates_shared:
-        shared = m.e("Mul", shared, m.e("Sigmoid", m.exact_linear(f"{module}.shared_expert_gate", x)))
-    return m.enter(module)("Add", y, shared)
+    shared = _gated(m, f"{module}.shared_expert", kind.shared, x)
+    gate = m.exact_linear(f"{module}.shared_expert_gate", x) if kind.gates_shared else None
+    with (e := m.enter(module)).marked(WIDE):
+        return e("Add", y, shared if gate is None else e("Mul", shared, e("Sigmoid", gate)))
 
 
 def feed_forward(m: Modules, index: int, kind: Mlp, x: Value) -> Value:

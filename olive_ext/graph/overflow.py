@@ -9,9 +9,10 @@ import numpy as np
 import onnx_ir as ir
 
 from olive_ext.graph.emit import HEADROOM, WIDE, Emitter, operator_of, recipe_of
+from olive_ext.graph.experts import DOWN_INPUTS, MOE
 from olive_ext.graph.fuse import SKIP_NORM
 from olive_ext.weights.recipe import InMemory
-from olive_ext.weights.values import Affine
+from olive_ext.weights.values import Affine, uncast
 
 _SCALE = 1 / 16
 """It allows a million. A smaller one would push ordinary activations towards float16's subnormal numbers."""
@@ -22,8 +23,18 @@ That is 0.016 to 4,096 before scaling. Streams start below it, Mistral's at 0.00
 """
 
 
+def _scale_constant(e: Emitter, node: ir.Node, index: int, scale: float) -> None:
+    if (value := node.inputs[index]) is not None and value.const_value is not None:
+        recipe = recipe_of(value) or InMemory(value.const_value.numpy(), value.name)
+        node.replace_input_with(index, e.weight(f"{value.name}_scaled", Affine(uncast(recipe), scale)))
+
+
 def _shrink(e: Emitter, last: ir.Node, scale: float) -> None:
     """Scales the input of the projection that `last` ends: it is the MatMul, or the sum of its planes."""
+    if operator_of(last) == MOE:  # whose activations lie within it, so its weights shrink instead
+        for index in DOWN_INPUTS[: len(last.inputs) - DOWN_INPUTS[0]]:
+            _scale_constant(e, last, index, scale)
+        return
     plane = last.inputs[0].producer() if last.op_type == "Add" and last.inputs[0] is not None else None
     projection = plane or last
     consumer, place = projection, 0
@@ -92,7 +103,7 @@ def scale_stream(graph: ir.Graph, *, narrow_norms: bool) -> None:
     start = sums[0].inputs[0] if sums else None
     if start is None or len(paths) < len(found) or not chained:
         return
-    if sums[-1].outputs[-1].uses():  # experts, which have no marked projection, add to the stream later
+    if sums[-1].outputs[-1].uses():  # unfused experts, which have no marked projection, add to the stream later
         return
     if not all(node is sums[0] or _is_lone_norm(node) for node in start.consumers()):
         return
@@ -116,6 +127,5 @@ def scale_stream(graph: ir.Graph, *, narrow_norms: bool) -> None:
         for node in path if place >= 2 * _WIDE_LAYERS * narrow_norms else path[:-1]:
             node.metadata_props.pop(WIDE, None)
         for node in path:
-            if node.op_type == "Add" and (bias := node.inputs[1]) is not None and bias.const_value is not None:
-                recipe = recipe_of(bias) or InMemory(bias.const_value.numpy(), bias.name)
-                node.replace_input_with(1, e.weight(f"{bias.name}_scaled", Affine(recipe, _SCALE)))
+            if node.op_type == "Add":
+                _scale_constant(e, node, 1, _SCALE)

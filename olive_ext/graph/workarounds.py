@@ -65,9 +65,23 @@ def _respell_activations(model: ir.Model, available: Collection[str]) -> None:
         e.graph.remove(node, safe=True)
 
 
+def _respell_logic(model: ir.Model) -> None:
+    """WebGPU reuses one compiled And or Or for operands that broadcast differently. Its arithmetic is right."""
+    nodes = [node for node in model.graph.all_nodes() if operator_of(node) in ("And", "Or")]
+    if not nodes:
+        return
+    e = Emitter(model.graph)
+    for node in nodes:
+        numbers = [e.before(node).cast(value, ir.DataType.INT32) for value in node.inputs if value is not None]
+        replace(node.outputs[0], e.cast(e("Mul" if node.op_type == "And" else "Max", *numbers), ir.DataType.BOOL))
+        e.graph.remove(node, safe=True)
+
+
 def avoid_provider_bugs(model: ir.Model, provider: Provider) -> None:
     if provider.operators is not None:
         _respell_activations(model, provider.operators)
+    if not provider.logic:
+        _respell_logic(model)
     _keep_subgraphs_in_floats(model)
     if provider.free_split:
         _copy_before_rotation(model)

@@ -19,6 +19,8 @@ from support.decoding import logit_error
 from support.families import CASES, HYBRIDS, TRAINED, long_rope, rope
 from support.workflows import CONVERT, HALF, OPTIMIZE, build, run
 
+NEWER = list(CASES)[list(CASES).index("ministral3") :]
+
 
 @pytest.mark.parametrize("case", CASES)
 def test_logits_and_generation_match_transformers(case, tmp_path):
@@ -42,7 +44,7 @@ def test_logits_and_generation_match_transformers(case, tmp_path):
         assert decoding.without_end(decoding.genai_tokens(folder, prompt, 12)) == expected, folder
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [pytest.param(case, marks=[pytest.mark.slow] * (case in NEWER)) for case in CASES])
 def test_int4_workflows_and_tokenizer(case, tmp_path):
     made = checkpoints.make(tmp_path / "source", CASES[case][0], **CASES[case][1])
     for workflow in ("llama_v2_cpu", "llama_v2_cuda", *(["llama_v2_dml"] * (case not in HYBRIDS))):
@@ -51,7 +53,9 @@ def test_int4_workflows_and_tokenizer(case, tmp_path):
             decoding.onnx_logits(run(workflow, made.path, workflow), ids),
             decoding.torch_logits(made.model, ids),
         )
-        assert np.corrcoef(found.ravel(), expected.ravel())[0, 1] > 0.9
+        # In so small a model, rounding also changes which experts a token gets.
+        least = 0.8 if CASES[case][1].get("num_experts_per_tok") else 0.9
+        assert np.corrcoef(found.ravel(), expected.ravel())[0, 1] > least
     assert len(decoding.genai_tokens("llama_v2_cpu", [5, 6, 7], 4)) > 0
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(made.path)
     for text in checkpoints.TEXT:
@@ -129,5 +133,6 @@ def test_the_table_in_the_docs_is_true():
     assert set(rows) == set(FAMILIES) == {model_type for model_type, _ in CASES.values()}
     for model_type, row in rows.items():
         limited = FAMILIES[model_type].slides is not None
+        assert ("refused" in row) == (FAMILIES[model_type].recurrence is not None), model_type
         assert ("standard operators" in row) == limited, model_type
     assert all(f"`{kind}`" in page for kind in ROPE_TYPES)

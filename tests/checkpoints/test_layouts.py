@@ -176,6 +176,22 @@ def test_the_fused_operators(provider):
     assert [node.input[11][-5:] for node in decoding.nodes(folder, "GroupQueryAttention")] == ["sinks"] * 2
 
 
+@pytest.mark.parametrize("case", ["gpt-oss", "qwen3.5-moe"])
+def test_experts_whose_results_are_beyond_float16(case):
+    source = made(case)
+
+    def enlarge(tensors):
+        for name in [name for name in tensors if re.search(r"layers\.0\.mlp.*down_proj", name)]:
+            tensors[name] *= (3e3 if case == "gpt-oss" else 6e4) / tensors[name].abs().max()
+
+    source.edit_tensors(enlarge)
+    source.reload()
+    for provider in ("CUDA", "WebGpu", *["Dml"] * (case == "gpt-oss")):
+        assert logit_error(build(source.path, CONVERT, HALF, provider=provider, output=provider), source.model) < 2e-2
+    unguarded = build(source.path, CONVERT, HALF | {"guard_overflow": False}, provider="CUDA")
+    assert not np.isfinite(decoding.Stepper(unguarded, 2).step(decoding.tokens())).all()
+
+
 def test_directml_runs_every_expert_and_refuses_what_it_cannot_run(capsys):
     run("llama_v2_dml", made("mixtral").path)
     assert re.search(r"through\s+all\s+4\s+instead\s+of\s+2", capsys.readouterr().out)

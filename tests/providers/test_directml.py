@@ -64,6 +64,11 @@ def test_every_family(case):
     assert_right(run("llama_v2_dml", made.path))
 
 
+def test_gemma_4_with_its_real_heads():
+    sizes = {"head_dim": 256, "global_head_dim": 512, "num_attention_heads": 2, "num_key_value_heads": 1}
+    assert_right(run("llama_v2_dml", checkpoints.make("source", "gemma4_text", **CASES["gemma4"][1] | sizes).path))
+
+
 @pytest.mark.parametrize("case", ["llama", "gemma2", "qwen3"])
 def test_float16_weights(case):
     assert_right(run("llama_v2_dml_fp16", checkpoints.make("source", CASES[case][0], **CASES[case][1]).path))

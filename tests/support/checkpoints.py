@@ -91,6 +91,8 @@ def randomize(model, seed=0):
                 parameter.copy_(4 * noise)
             elif parameter.ndim == 1:
                 parameter.add_(0.25 * noise)
+                if "k_norm" in name and model.config.model_type.startswith("gemma4"):  # which has no other scale
+                    parameter.mul_(1.5 / len(parameter) ** 0.5)
             else:
                 parameter.copy_(noise * (1.5 if "q_proj" in name else 1) / parameter.shape[-1] ** 0.5)
     return model.eval()
