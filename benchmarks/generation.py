@@ -49,7 +49,7 @@ def peers(work: Path, source: Path, name: str, llama_cpp: Path) -> tuple[Path, P
 def through_api(folder: Path) -> tuple[float, float]:
     model = Model(folder, threads=THREADS)
     model.generate(prompt(), max_tokens=2)
-    answer = model.generate(prompt(), max_tokens=NEW + 1, end_ids=[])
+    answer = model.generate(prompt(), max_tokens=NEW + 1, end_ids=[], model_defaults=False)
     return PROMPT / answer.first_token_seconds, answer.tokens_per_second
 
 

@@ -29,7 +29,8 @@ def reach_of(record: Mapping[str, Any] | None) -> Reach:
 
 def answer(path: str) -> str:
     """On the devices that `chat` would choose, which end with the CPU."""
-    return Model(path).generate(_TURN, max_tokens=_TOKENS).text
+    found = Model(path).generate(_TURN, max_tokens=_TOKENS, temperature=0)
+    return found.reasoning + found.text
 
 
 def try_chat(path: Path) -> tuple[Reach, str]:

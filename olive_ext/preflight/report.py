@@ -46,6 +46,16 @@ class Report:
     def disk(self) -> int:
         return sum(size for _, size in self.writes)
 
+    @property
+    def seconds(self) -> float:
+        """What calibration is expected to take."""
+        return self.plan.context.seconds if self.plan else 0
+
+    @property
+    def duration(self) -> str:
+        """A sentence, if that is long enough to mention."""
+        return f"Calibration takes about {round(self.seconds / 60)} min on this processor." * (self.seconds >= 60)
+
     def require_fit(self) -> None:
         if self.problems:
             raise DoesNotFit("\n".join(self.problems))
@@ -63,6 +73,7 @@ class Report:
             "memory": self.memory,
             "disk": self.disk,
             "download": self.download,
+            "calibration_seconds": self.seconds,
             "passes": [asdict(need) for need in self.passes],
             "running": running,
             "machine": {

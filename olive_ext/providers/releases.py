@@ -6,10 +6,10 @@ from typing import Any
 from olive_ext.errors import OliveExtError
 from olive_ext.providers.table import CUDA, Provider
 
-_EXPERTS, _UNNORMALIZED = "experts", "experts with unnormalized shares"
+EXPERTS, _UNNORMALIZED = "experts", "experts with unnormalized shares"
 _RECURRENT, _SHARED = "recurrent layers", "shared caches"
 _SINCE = {_RECURRENT: (1, 26), _SHARED: (1, 31), _UNNORMALIZED: (1, 32)}
-_SINCE_ON_CUDA = _SINCE | {_EXPERTS: (1, 28)}
+_SINCE_ON_CUDA = _SINCE | {EXPERTS: (1, 28)}
 """Before that, CUDA gave every expert the activation of gpt-oss."""
 
 
@@ -18,7 +18,7 @@ def needs_of(nodes: Iterable[Any]) -> tuple[str, ...]:
     found = set()
     for node in nodes:
         if node.op_type in ("MoE", "QMoE"):
-            found.add(_EXPERTS)
+            found.add(EXPERTS)
         if node.op_type == "MoE" and not any(a.i for a in node.attribute if a.name == "normalize_routing_weights"):
             found.add(_UNNORMALIZED)
         if node.op_type in ("LinearAttention", "CausalConvWithState"):

@@ -116,6 +116,8 @@ class Provider:
     """A prompt is prefilled in chunks that end at multiples of this, so cached chunks equal freshly computed ones."""
     expands_weights: bool = False
     """Whether a step of many tokens turns each quantized matrix into floats first."""
+    fused_rows: int = 1
+    """Up to this many rows take the same quantized kernel as one."""
     fused_batches_since: tuple[int, int] | None = None
     """The release of ONNX Runtime from which two rows take about as long as one, with quantized weights."""
     through_genai: bool = False
@@ -219,6 +221,7 @@ WEBGPU = Provider(
     group_indices=False,
     streamlines=True,
     max_weight=GIB,
+    fused_rows=3,
 )
 PROVIDERS = {provider.name: provider for provider in (CPU, CUDA, DIRECTML, WEBGPU)}
 CANNOT_SPLIT = (

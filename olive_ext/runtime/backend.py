@@ -20,8 +20,8 @@ class Backend(Protocol):
     """The tokens of a prompt that one step takes."""
     row_overhead: int
     """What a row takes whatever its length, counted in tokens of cache."""
-    least_rows: Sequence[int]
-    """If padding a batch would cost a lone request its speed, the sizes at which it stays fast."""
+    trial_sizes: Sequence[range]
+    """If batches cannot be padded to make them agree, the runs of sizes that may agree as they are."""
     sizes: range
     """The batches that the model is given. A smaller one is padded, and a larger one is run in parts."""
 

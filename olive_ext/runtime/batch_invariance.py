@@ -6,7 +6,7 @@ token wins. So batches are always even, and whether that is enough is tried out 
 would not do: rounding to int8 often hides a difference for a few steps.
 
 With quantized weights on a GPU, padding would take a lone request off the fast kernel. There the sizes that agree with
-the smallest are found instead, and a larger batch runs in parts.
+the smallest are found instead, and a larger batch runs in parts. A model with experts runs one row at a time.
 """
 
 from dataclasses import dataclass
@@ -17,7 +17,6 @@ from olive_ext.runtime.backend import Backend
 
 _TOKENS = (3, 40, 17, 25)
 _SHORT, _LONG = 5, 150
-_MOST_FUSED = 16
 
 
 @dataclass(frozen=True)
@@ -53,8 +52,7 @@ def _agreeing_sizes(backend: Backend, least: int, most: int) -> range:
 
 
 def _without_padding(backend: Backend, slots: int) -> Padding | None:
-    most = min(slots, backend.sizes[-1], _MOST_FUSED)
-    best = max((_agreeing_sizes(backend, least, max(most, least)) for least in backend.least_rows), key=len)
+    best = max((_agreeing_sizes(backend, sizes[0], min(sizes[-1], slots)) for sizes in backend.trial_sizes), key=len)
     backend.sizes = best or backend.sizes
     backend.resize(1, 1, ())
     return Padding() if best else None
@@ -62,7 +60,7 @@ def _without_padding(backend: Backend, slots: int) -> Padding | None:
 
 def invariant_padding(backend: Backend, slots: int, least: int) -> Padding | None:
     """None if not even batches of one size agree."""
-    if backend.least_rows:
+    if backend.trial_sizes:
         return _without_padding(backend, slots)
     backend.resize(Padding(4, least)(slots) + slots, _SHORT, ())
     found = None

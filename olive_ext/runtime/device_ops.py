@@ -1,5 +1,6 @@
 """Makes, cuts and joins tensors on a GPU, each by a graph of one node. Python has no other way to reach its memory."""
 
+import atexit
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -16,6 +17,7 @@ _TYPES = {"float32": 1, "int32": 6, "int64": 7, "float16": 10}
 _IR_VERSION, _OPSET, _INTEGER = 8, 17, 2
 _SESSIONS: dict[tuple[str, int | None], dict[bytes, Any]] = {}
 """By device. They are kept for good, since a tensor must not outlive the session that made it."""
+atexit.register(_SESSIONS.clear)  # before GenAI, if it is loaded, takes WebGPU's device away
 
 
 @cache

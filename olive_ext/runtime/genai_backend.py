@@ -42,7 +42,7 @@ class GenaiBackend:
 
     resumes = rewinds = False
     row_overhead, sizes = 0, range(1, 2)
-    least_rows: Sequence[int] = ()
+    trial_sizes: Sequence[range] = ()
     _lock: ClassVar = threading.RLock()
     _resident: ClassVar[_Loaded] = _Loaded()
 

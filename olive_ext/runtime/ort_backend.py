@@ -11,12 +11,15 @@ import numpy as np
 from olive_ext.errors import OliveExtError
 from olive_ext.formats.spec import GraphSpec, ModelSpec
 from olive_ext.hardware.devices import CannotStart, Device
+from olive_ext.providers.releases import EXPERTS
 from olive_ext.runtime.backend import IDLE
 from olive_ext.runtime.device_session import DeviceSession
 from olive_ext.runtime.folder import BuiltModel
 from olive_ext.runtime.host_session import HostSession
 from olive_ext.runtime.sessions import Session, Step, open_session, runtime_version
 from olive_ext.runtime.webgpu_faults import longest_right_step
+
+_FUSED_BATCHES = range(2, 9)
 
 
 def _stage(path: Path, spec: ModelSpec, graph: GraphSpec, device: Device, threads: int, batches: bool) -> Session:
@@ -31,15 +34,18 @@ def _stage(path: Path, spec: ModelSpec, graph: GraphSpec, device: Device, thread
     return DeviceSession(opened(), graph, device, capture=False)
 
 
-def _least_rows(spec: ModelSpec, devices: Sequence[Device]) -> tuple[int, ...]:
-    """A GPU multiplies quantized weights as they are only for the fewest rows."""
-    if not spec.profile.expanded:
-        return ()
-    if not all(device.provider.is_gpu for device in devices):
-        return (1,) if any(device.provider.is_gpu for device in devices) else ()
+def _trial_sizes(spec: ModelSpec, devices: Sequence[Device]) -> list[range]:
+    on_gpu = [device.provider for device in devices if device.provider.is_gpu]
+    # An expert's kernel depends on how many tokens choose it, which no trial can cover.
+    if any(EXPERTS in graph.needs for graph in spec.graphs):
+        return [range(1, 2)]
+    if not (on_gpu and spec.profile.expanded):
+        return []
+    if len(on_gpu) < len(devices):  # the CPU has another kernel from two rows on
+        return [range(1, 2)]
     release = tuple(map(int, runtime_version().split(".")[:2]))
-    cheap = all((since := device.provider.fused_batches_since) and release >= since for device in devices)
-    return (1, 2) if cheap else (1,)
+    batched = all(one.fused_batches_since and release >= one.fused_batches_since for one in on_gpu)
+    return [range(1, min(one.fused_rows for one in on_gpu) + 1), *[_FUSED_BATCHES] * batched]
 
 
 class OrtBackend:
@@ -53,10 +59,8 @@ class OrtBackend:
         self.resumes, self.rewinds, self.takes_prefix = spec.in_place, spec.rewindable, "embeddings" in self._names
         self.chunk = min(device.provider.prefill_chunk for device in devices)
         self.row_overhead = -(-profile.fixed_states // max(profile.cache, 1))
-        self.least_rows: Sequence[int] = _least_rows(spec, devices)
-        # With a stage on the CPU, int8 activations could hide from a trial that two rows differ from one.
-        mixed = self.least_rows and not all(device.provider.is_gpu for device in devices)
-        self.sizes = range(1, 2 if mixed else sys.maxsize)
+        self.trial_sizes: Sequence[range] = _trial_sizes(spec, devices)
+        self.sizes = range(1, sys.maxsize)
 
     def resize(self, rows: int, length: int, held: Sequence[int]) -> None:
         for stage in self._stages:

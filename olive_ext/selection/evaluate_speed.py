@@ -36,7 +36,7 @@ def _ours(path: str, threads: int, on_gpu: bool) -> tuple[Answer, str]:
     model = Model(path, threads=threads)
 
     def answer(prompt: list[int], count: int) -> float:
-        return model.generate(prompt, max_tokens=count, end_ids=[]).first_token_seconds
+        return model.generate(prompt, max_tokens=count, end_ids=[], model_defaults=False).first_token_seconds
 
     return answer, model.place
 

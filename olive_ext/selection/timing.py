@@ -24,7 +24,7 @@ def time_model(path: str, provider: str | None, context: int) -> dict[str, Any]:
     random, rounds, start = np.random.default_rng(0), list[Generation](), time.perf_counter()
     while len(rounds) <= (_LEAST_ROUNDS if time.perf_counter() - start > _ENOUGH_SECONDS else _ROUNDS):
         prompt = random.integers(model.folder.vocab, size=length).tolist()
-        rounds.append(model.generate(prompt, max_tokens=context - length, end_ids=[]))
+        rounds.append(model.generate(prompt, max_tokens=context - length, end_ids=[], model_defaults=False))
     spread = {}
     for name in (SPEED, FIRST_TOKEN):
         values = [getattr(generation, name) for generation in rounds[1:]]  # the first warms up

@@ -51,6 +51,8 @@ def admit(workflow: Workflow, builder: Builder) -> Report:
         return report
     report.require_fit()
     say(f"Preflight: up to {format_size(report.memory)} of memory and {format_size(report.disk)} of disk. It fits.")
+    if report.duration:
+        say(report.duration)
     return report
 
 

@@ -262,7 +262,7 @@ def test_threads_share_a_model_within_a_tight_budget(quantized):
 )
 def test_batches_are_padded_to_sizes_that_agree(odd_one_out, expected):
     class Kernels:
-        least_rows = ()
+        trial_sizes = ()
 
         def resize(self, *_):
             pass

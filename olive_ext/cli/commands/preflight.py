@@ -56,12 +56,14 @@ def show_preflight(
     machine = facts["machine"]
     supplies = machine["memory"] | {f"free disk for {path}": free for path, free in machine["free_disk"].items()}
     supplies |= {f"GPU {gpu.index}, {gpu.name}": gpu.memory for gpu in report.gpus}
+    if running and running.supply and running.max_buffer:
+        supplies |= {f"one buffer of {running.supply.name}": running.max_buffer}
     supplies |= {"max_memory": workflow.max_memory} if workflow.max_memory else {}
     print_table([(what, format_size(size)) for what, size in supplies.items()], "  ")
     if running:
         say(running.verdict)
     report.require_fit()
-    say("The build fits.")
+    say(f"The build fits. {report.duration}".rstrip())
 
 
 def preflight(
