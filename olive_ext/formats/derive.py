@@ -102,7 +102,7 @@ def _state(value: onnx.ValueInfoProto, output: str, sizes: _Sizes) -> StateSpec:
     return StateSpec(input=value.name, output=output, dtype=dtype, shape=shape, rewindable=rewindable)
 
 
-def _state_bytes(states: Iterable[StateSpec]) -> int:
+def state_bytes(states: Iterable[StateSpec]) -> int:
     """For one sequence of one token."""
     return sum(
         (2 if state.dtype == "float16" else 4) * math.prod(n for n in state.shape if isinstance(n, int))
@@ -125,8 +125,8 @@ def _profile(model: onnx.ModelProto, states: Sequence[StateSpec], sizes: _Sizes)
     all_logits = _nbytes(logits.elem_type, [sizes.vocab or 0]) if logits and every_position else 0
     return MemoryProfile(
         weights=_weight_bytes(graphs),
-        cache=_state_bytes(states),
-        recurrent=_state_bytes(recurrent),
+        cache=state_bytes(states),
+        recurrent=state_bytes(recurrent),
         largest_matrix=item
         * max((m["N"] * m["K"] for m in matrices if every_position or m["N"] != sizes.vocab), default=0),
         largest_weight=max((_nbytes(t.data_type, t.dims) for graph in graphs for t in graph.initializer), default=0),
