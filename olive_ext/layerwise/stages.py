@@ -6,8 +6,9 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from olive_ext.errors import OliveExtError
+from olive_ext.formats.derive import state_bytes
 from olive_ext.formats.memory import MemoryProfile
-from olive_ext.formats.spec import GraphSpec
+from olive_ext.formats.spec import GraphSpec, StateSpec
 from olive_ext.graph.genai import recorded_decoder
 from olive_ext.layerwise.cut import Part, SegmentedGraph, inputs_of
 
@@ -50,14 +51,22 @@ class Layers:
         section = recorded_decoder(model)
         if section is None:
             raise OliveExtError("Only a decoder of a family with a builder can be split.")
-        self._graph, self._model, self._hidden = SegmentedGraph(model), model, section["decoder"]["hidden_size"]
+        self._graph, self._model = SegmentedGraph(model), model
         segment_of = {node: segment for segment, nodes in enumerate(self._graph.segments) for node in nodes}
-        self.count: int = section["decoder"]["num_hidden_layers"]
-        outputs = {value.name: value for value in model.graph.outputs}
-        each, self._memory = len(spec.states) // self.count, spec.memory
-        self._states = [spec.states[first : first + each] for first in range(0, len(spec.states), each)]
-        starts = [segment_of[outputs[states[0].output].producer()] for states in self._states[1:]]  # type: ignore[index]
-        self._starts = [1, *starts, len(self._graph.segments)]
+        self._depth: int = section["decoder"]["num_hidden_layers"]
+        outputs, self._memory = {value.name: value for value in model.graph.outputs}, spec.memory
+        by_start: dict[int, list[StateSpec]] = {}
+        start = borrowed = 0
+        for state in spec.states:
+            value = outputs[state.output]
+            own = segment_of[value.producer()]  # type: ignore[index]
+            start = own if own > borrowed else start  # layers that share a cache stay together
+            readers = (segment_of.get(node, 0) for node in value.consumers())
+            borrowed = max([borrowed, *(segment for segment in readers if segment > own)])
+            by_start.setdefault(start, []).append(state)
+        self._states, self.count = list(by_start.values()), len(by_start)
+        """The last of them stands for all layers from the first that lends its cache."""
+        self._starts = [1, *list(by_start)[1:], len(self._graph.segments)]
         self._layers = [self._part(layer, layer + 1) for layer in range(self.count)]
 
     def _part(self, start: int, stop: int) -> Part:
@@ -75,21 +84,26 @@ class Layers:
     def memory(self, start: int, stop: int) -> MemoryProfile:
         constants = {value for part in self._layers[start:stop] for value in part.initializers}
         weights = sum(value.const_value.nbytes for value in constants if value.const_value is not None)
-        cache = self._memory.cache * (stop - start) // self.count
-        return replace(self._memory, weights=weights, cache=cache)
+        own = [state for states in self._states[start:stop] for state in states]
+        cache, recurrent = (state_bytes(state for state in own if state.rewindable is kind) for kind in (True, False))
+        return replace(self._memory, weights=weights, cache=cache, recurrent=recurrent)
+
+    def span(self, start: int, stop: int) -> range:
+        """The model's own numbers of those layers."""
+        return range(start, self._depth if stop == self.count else stop)
 
     def stage(self, start: int, stop: int) -> ir.Model:
         part, copy = self._part(start, stop), _Copy(self._model)
-        own = next(value for value in part.inputs if value.name == self._states[start][0].input)
+        caches = {state.input for states in self._states[start:stop] for state in states if state.rewindable}
         others = {state.input for states in (*self._states[:start], *self._states[stop:]) for state in states}
         for value in part.inputs:
             if value.name in others:  # only its length is read, which all layers share
-                copy.values[value.name] = copy.value(own)
+                copy.values[value.name] = copy.value(next(own for own in part.inputs if own.name in caches))
         copy.add(part.nodes)
         copy.graph.outputs.extend(map(copy.value, part.outputs))
         for value in (*copy.graph.inputs, *copy.graph.outputs):
             if value.shape is None:
-                value.shape = ir.Shape(["batch_size", "sequence_length", self._hidden])
+                value.shape = ir.Shape(["batch_size", "sequence_length", None])
         return copy.model
 
 

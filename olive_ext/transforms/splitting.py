@@ -33,14 +33,17 @@ class Splitter:
         """Each stage takes the layers that fit, and leaves at least one for each stage after it."""
         count, found, start = self.layers.count, [], 0
         if len(budgets) > count:
-            raise OliveExtError(f"A model of {count} layers cannot be cut into {len(budgets)} stages.")
+            depth = len(self.layers.span(0, count))
+            why = f": those from {count - 1} on share caches" * (depth > count)
+            raise OliveExtError(f"A model of {depth} layers cannot be cut into {len(budgets)} stages{why}.")
         for index, budget in enumerate(budgets):
             provider = providers[index] if providers else None
             most = count - (len(budgets) - index - 1)
             stop = most if most == count else start + 1
             if (need := self.need(start, stop, provider)) > budget:
                 raise OliveExtError(
-                    f"Stage {index} needs {format_size(need)} for layers {start} to {stop - 1} and {self.context} "
+                    f"Stage {index} needs {format_size(need)} for layers {start} to "
+                    f"{self.layers.span(start, stop)[-1]} and {self.context} "
                     f"tokens of cache, and its budget is {format_size(budget)}. "
                     "Raise a budget, add a device, or set a shorter 'context'."
                 )
@@ -76,10 +79,10 @@ class StreamingSplitModel(Transform):
         graphs = {}
         for index, (start, stop) in enumerate(splitter.ranges(self.budgets)):
             graphs[f"stage_{index}"] = splitter.layers.stage(start, stop)
-            weights = splitter.layers.memory(start, stop).weights
-            stages.append({"filename": f"stage_{index}.onnx", "layers": stop - start, "weight_bytes": weights})
+            weights, span = splitter.layers.memory(start, stop).weights, splitter.layers.span(start, stop)
+            stages.append({"filename": f"stage_{index}.onnx", "layers": len(span), "weight_bytes": weights})
             context.notes.append(
-                f"Stage {index}: layers {start} to {stop - 1}, {format_size(splitter.need(start, stop))} "
+                f"Stage {index}: layers {start} to {span[-1]}, {format_size(splitter.need(start, stop))} "
                 f"with {splitter.context} tokens of cache."
             )
         listing = {"format": STAGES_FORMAT, "model": splitter.section, "stages": stages}

@@ -16,6 +16,8 @@ from olive_ext.workflow.forecast import run_preflight
 from olive_ext.workflow.run import builder_for
 from olive_ext.workflow.summary import summarize
 from support import checkpoints
+from support.decoding import error
+from support.families import CASES
 from support.machines import pretend_gpus, pretend_memory
 from support.workflows import CONVERT, HALF, OPTIMIZE, QUANTIZE, build, command, run, workflow_of
 
@@ -47,6 +49,32 @@ def test_stages_give_the_whole_models_logits(family, passes, provider, count):
     staged = build(made.path, *passes, split(count), provider=provider)
     assert len(list(staged.glob("*.onnx"))) == count and not (staged / "genai_config.json").exists()
     np.testing.assert_array_equal(logits(staged, devices=["cpu"] * count), logits(whole))
+
+
+@pytest.mark.parametrize(
+    ("case", "passes", "provider"),
+    [
+        ("qwen3.5-moe", [CONVERT, OPTIMIZE, QUANTIZE], "CPU"),
+        ("lfm2", [CONVERT], "CPU"),
+        ("gpt-oss", [CONVERT, HALF, QUANTIZE], "CUDA"),
+        ("gemma4", [CONVERT, OPTIMIZE, QUANTIZE], "CPU"),
+        ("gemma4", [CONVERT, HALF], "CUDA"),
+    ],
+)
+def test_experts_hybrids_and_shared_caches_are_split(case, passes, provider):
+    model_type, settings = CASES[case]
+    if case == "gemma4":
+        settings = settings | {"num_hidden_layers": 6, "layer_types": settings["layer_types"][:2] * 3}
+    made = checkpoints.make("source", model_type, **settings)
+    whole = build(made.path, *passes, provider=provider, output="whole")
+    count = 3 if case == "gemma4" else 2
+    staged = build(made.path, *passes, split(count), provider=provider)
+    found, expected = logits(staged, devices=["cpu"] * count), logits(whole, provider="cpu")
+    # Within one graph, the CPU provider hands float16 results on in float32.
+    assert error(found, expected) <= (0 if provider == "CPU" else 4 * np.finfo(np.float16).eps)
+    assert read_folder(staged).spec.profile.recurrent == read_folder(whole).spec.profile.recurrent
+    with pytest.raises(OliveExtError, match="those from 2 on share caches" if case == "gemma4" else "2 layers cannot"):
+        build(made.path, *passes, split(count + 1), provider=provider)
 
 
 def test_a_built_folder_is_split_by_budgets_and_served_in_batches(quantized, long_llama):
