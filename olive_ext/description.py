@@ -99,8 +99,17 @@ class GatedMlp:
 
 
 @dataclass(frozen=True)
+class SigmoidRouting:
+    """An expert's share is the sigmoid of its score, times `scale`."""
+
+    scale: float
+    has_bias: bool
+    """Whether a bias sways which experts are chosen, though not their shares."""
+
+
+@dataclass(frozen=True)
 class MixtureOfExperts:
-    """Each token goes through the `chosen` experts that a softmax router likes best. Their activation is SwiGLU."""
+    """Each token goes through the `chosen` experts that a router likes best. Their activation is SwiGLU."""
 
     count: int
     chosen: int
@@ -114,12 +123,15 @@ class MixtureOfExperts:
     shared: GatedMlp | None = None
     """An expert for every token."""
     gates_shared: bool = False
+    sigmoid: SigmoidRouting | None = None
+    """Without it, the shares are the scores' softmax."""
 
     def weight_shapes(self, hidden: int) -> Shapes:
         one = GatedMlp(self.intermediate, "silu").weight_shapes(hidden, EXPERTS)
         shapes: Shapes = {"mlp.router.weight": (self.count, hidden)}
         shapes |= {name: (self.count, *shape) for name, shape in one.items()}
         shapes |= self.shared.weight_shapes(hidden, "mlp.shared_expert") if self.shared else {}
+        shapes |= {"mlp.expert_bias": (self.count,)} if self.sigmoid and self.sigmoid.has_bias else {}
         return shapes | ({"mlp.shared_expert_gate.weight": (1, hidden)} if self.gates_shared else {})
 
 

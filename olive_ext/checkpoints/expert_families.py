@@ -7,7 +7,16 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from olive_ext.checkpoints.config import Config
 from olive_ext.checkpoints.family import MLP, Family, Recurrence, defaults, dense_mlp, read_activation
-from olive_ext.description import EXPERTS, Activation, DeltaNet, GatedMlp, MixtureOfExperts, Mlp, ShortConv
+from olive_ext.description import (
+    EXPERTS,
+    Activation,
+    DeltaNet,
+    GatedMlp,
+    MixtureOfExperts,
+    Mlp,
+    ShortConv,
+    SigmoidRouting,
+)
 
 MAX_EXPERTS = 4096
 _EXPERT_KEYS = {"num_local_experts": "num_experts"}
@@ -71,6 +80,14 @@ def _lfm2_mlp(config: Config, _layer: int, activation: Activation) -> Mlp:
     return GatedMlp(width, activation)
 
 
+def _lfm2_moe_mlp(config: Config, layer: int, activation: Activation) -> Mlp:
+    if layer < config.need("num_dense_layers", NonNegativeInt):
+        return dense_mlp(config, layer, activation)
+    routing = SigmoidRouting(config.get("routed_scaling_factor", PositiveFloat, 1.0), config.is_on("use_expert_bias"))
+    normalized = config.is_on("norm_topk_prob")
+    return experts(config, activation, "moe_intermediate_size", normalized=normalized, sigmoid=routing)
+
+
 _NO_ENDS = {"bos_token_id": None, "eos_token_id": None}
 _QWEN35 = Family(
     "qwen3_5_text",
@@ -88,6 +105,27 @@ _QWEN35 = Family(
     rotates_partly=True,
     # Text has the same position on each of the three axes that images use.
     inert=("mrope_section", "mrope_interleaved"),
+)
+_LFM2 = Family(
+    "lfm2",
+    defaults(65536, 2560, 12288, 32, 32, 128000, num_key_value_heads=8, rms_norm_eps=1e-5, rope_theta=1e6)
+    | {"tie_word_embeddings": True, "pad_token_id": 0, "conv_L_cache": 3}
+    | {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.0, "block_multiple_of": 256},
+    attention=lambda _: {"norms": "head"},
+    mlp=_lfm2_mlp,
+    recurrence=Recurrence("conv", lambda config: ShortConv(_taps(config, "conv_L_cache")), _lfm2_convolves),
+    bias_keys=("conv_bias",),
+    keys={"norm_eps": "rms_norm_eps", "block_ff_dim": "intermediate_size", "tie_embedding": "tie_word_embeddings"},
+    spellings={
+        "model.norm": ("model.embedding_norm",),
+        "input_layernorm": ("operator_norm",),
+        "post_attention_layernorm": ("ffn_norm",),
+        "o_proj": ("out_proj",),
+        "q_norm": ("q_layernorm",),
+        "k_norm": ("k_layernorm",),
+        **{ours: (f"feed_forward.{own}",) for ours, own in zip(MLP, ("w1", "w3", "w2"), strict=True)},
+    },
+    activation_key=None,
 )
 
 EXPERT_FAMILIES = {
@@ -144,25 +182,14 @@ EXPERT_FAMILIES = {
         mlp=_qwen35_mlp,
         spellings={"mlp.router": ("mlp.gate",)},
     ),
-    "lfm2": Family(
-        "lfm2",
-        defaults(65536, 2560, 12288, 32, 32, 128000, num_key_value_heads=8, rms_norm_eps=1e-5, rope_theta=1e6)
-        | {"tie_word_embeddings": True, "pad_token_id": 0, "conv_L_cache": 3}
-        | {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.0, "block_multiple_of": 256},
-        attention=lambda _: {"norms": "head"},
-        mlp=_lfm2_mlp,
-        recurrence=Recurrence("conv", lambda config: ShortConv(_taps(config, "conv_L_cache")), _lfm2_convolves),
-        bias_keys=("conv_bias",),
-        keys={"norm_eps": "rms_norm_eps", "block_ff_dim": "intermediate_size", "tie_embedding": "tie_word_embeddings"},
-        spellings={
-            "model.norm": ("model.embedding_norm",),
-            "input_layernorm": ("operator_norm",),
-            "post_attention_layernorm": ("ffn_norm",),
-            "o_proj": ("out_proj",),
-            "q_norm": ("q_layernorm",),
-            "k_norm": ("k_layernorm",),
-            **{ours: (f"feed_forward.{own}",) for ours, own in zip(MLP, ("w1", "w3", "w2"), strict=True)},
-        },
-        activation_key=None,
+    "lfm2": _LFM2,
+    "lfm2_moe": replace(
+        _LFM2,
+        defaults={**_LFM2.defaults, "hidden_size": 2048, "intermediate_size": 7168, "moe_intermediate_size": 1792}
+        | {"num_dense_layers": 2, "num_experts": 32, "num_experts_per_tok": 4}
+        | {"use_expert_bias": True, "norm_topk_prob": True},
+        mlp=_lfm2_moe_mlp,
+        keys={"norm_eps": "rms_norm_eps", "tie_embedding": "tie_word_embeddings"},
+        spellings={**_LFM2.spellings, "mlp.router": ("feed_forward.gate",), "mlp.expert": ("feed_forward.expert",)},
     ),
 }

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -18,8 +18,10 @@ MAX_CONTEXT = 1 << 24
 def _layer_types(config: Config, family: Family, count: int) -> tuple[list[str], int | None]:
     """With the window of those that slide."""
     recurrence = family.recurrence
-    known: Any = FULL, "attention", SLIDING, *([recurrence.layer_type] if recurrence else [])
-    types = config.get("layer_types", list[Literal[known]])
+    known = FULL, "attention", SLIDING, *([recurrence.layer_type] if recurrence else [])
+    types = config.get("layer_types", list[str])
+    if unknown := set(types or ()).difference(known):
+        raise config.wrong(f"has {min(unknown)!r:.60} in 'layer_types'; this family has {', '.join(known)}")
     if types is not None and len(types) != count:
         raise config.wrong(f"has {len(types)} entries in 'layer_types' for {count} layers")
     window = config.get("sliding_window", NonNegativeInt)

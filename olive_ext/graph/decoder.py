@@ -31,15 +31,15 @@ class _Builder(Modules):
     def layer_inputs(self, kind: LayerEmbeddings, stream: Value) -> Value:
         """Every layer's embedding, side by side, mixed with a projection of the main one."""
         name, count = "model.embed_tokens_per_layer", len(self.decoder.layers)
-        e, whole, found = self.enter(name), self.weights[f"{name}.weight"], []
+        e, whole = self.enter(name), self.weights[f"{name}.weight"]
+        found: list[Value] = []
         for columns in bands(range(whole.width), max(_LARGEST_TABLE // (kind.vocab * kind.width), 1) * kind.width):
             self.weights[part := f"{name}.{len(found)}.weight"] = Window(whole, range(whole.height), columns)
             found.append(e("Gather", self.weight(part), self.tokens))
         own = self.scaled(found[0] if len(found) == 1 else e("Concat", *found, axis=2), kind.width**0.5)
         projected = self.linear("model.per_layer_model_projection", self.scaled(stream, self.decoder.hidden**-0.5))
-        return self.scaled(
-            e("Add", self.norm_by_head("model.per_layer_projection_norm", projected, count), own), 0.5**0.5
-        )
+        projected = self.norm_by_head("model.per_layer_projection_norm", projected, count)
+        return self.scaled(e("Add", projected, own), 0.5**0.5)
 
     def add_layer_input(self, index: int, kind: LayerEmbeddings, stream: Value, inputs: Value) -> Value:
         module, e = f"model.layers.{index}", self.e

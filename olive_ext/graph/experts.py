@@ -55,6 +55,7 @@ class Experts(Block):
             y = e("MatMul", weight, columns)
             return e("Add", y, e("Unsqueeze", bias, [2])) if self.has_biases else y
 
+        x = e("Reshape", x, [0, 0, -1])  # so that a cast to float16 comes before both of its readers
         both = project(gate_up, gate_up_bias, e("Transpose", e("Reshape", x, [-1, self.hidden]), perm=[1, 0]))
         gate, up = (e("Slice", both, [start], [np.iinfo(np.int32).max], [1], [2]) for start in (0, 1))
         each = project(down, down_bias, e("Mul", *self.factors(e, gate, up)))

@@ -4,6 +4,7 @@ import numpy as np
 from onnx_ir import Value
 
 from olive_ext.description import GatedMlp, MixtureOfExperts, Mlp
+from olive_ext.graph.blocks import MASKED
 from olive_ext.graph.emit import EXACT, WIDE
 from olive_ext.graph.experts import Experts
 from olive_ext.graph.modules import Modules, activate
@@ -11,6 +12,7 @@ from olive_ext.weights.layout import joined, reshaped, row_range
 from olive_ext.weights.stack import alternating
 
 _HEADROOM = 64
+_TINY = 1e-6
 
 
 def _gated(m: Modules, module: str, kind: GatedMlp, x: Value) -> Value:
@@ -60,12 +62,33 @@ def _dense_experts(m: Modules, module: str, block: Experts, x: Value, scores: Va
         return e("Add", y, offset)
 
 
+def _sigmoid_routed(m: Modules, module: str, kind: MixtureOfExperts, scores: Value) -> tuple[Value, Value]:
+    """Scores whose normalized softmax is in proportion to the chosen experts' shares, and the sum of those shares."""
+    assert kind.sigmoid
+    with (e := m.enter(f"{module}.router")).marked(WIDE):
+        shares = e("Sigmoid", scores)
+        ranked = e("Add", shares, m.weight(f"{module}.expert_bias")) if kind.sigmoid.has_bias else shares
+        best = e.node("TopK", ranked, [kind.chosen], outputs=(True, True), axis=-1).outputs[0]
+        left_out = e("Less", ranked, e("Slice", best, [kind.chosen - 1], [kind.chosen], [2]))
+        total = e("ReduceSum", e("Where", left_out, 0.0, shares), [2])
+        total = e("Div", total, e("Add", total, _TINY)) if kind.normalized else total
+        logarithms = e("Log", e("Max", shares, _TINY**2))
+        return e("Where", left_out, MASKED, logarithms), m.scaled(total, kind.sigmoid.scale)
+
+
 def _experts(m: Modules, module: str, kind: MixtureOfExperts, x: Value) -> Value:
     has_biases = f"{module}.experts.down_proj.bias" in m.weights
     swiglu = kind.alpha, kind.beta, kind.limit
-    block = Experts(kind.count, kind.chosen, m.decoder.hidden, kind.normalized, *swiglu, has_biases)
+    block = Experts(
+        kind.count, kind.chosen, m.decoder.hidden, kind.normalized or bool(kind.sigmoid), *swiglu, has_biases
+    )
     build = _dense_experts if m.dense_experts else _stacked_experts
-    y = build(m, f"{module}.experts", block, x, m.exact_linear(f"{module}.router", x))
+    scores = m.exact_linear(f"{module}.router", x)
+    scores, total = _sigmoid_routed(m, module, kind, scores) if kind.sigmoid else (scores, None)
+    y = build(m, f"{module}.experts", block, x, scores)
+    if total is not None:
+        with m.e.marked(WIDE):
+            y = m.e("Mul", y, total)
     if kind.shared is None:
         return y
     shared = _gated(m, f"{module}.shared_expert", kind.shared, x)

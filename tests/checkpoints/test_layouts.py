@@ -22,7 +22,7 @@ from support import checkpoints, decoding
 from support.decoding import logit_error
 from support.families import CASES, DENSE_GRANITE, EXPERTS
 from support.prequantized import words
-from support.workflows import CONVERT, HALF, MERGE, OPTIMIZE, build, run
+from support.workflows import CONVERT, HALF, MERGE, OPTIMIZE, QUANTIZE, build, run
 
 FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
@@ -35,7 +35,7 @@ def is_right(source, model=None):
     return logit_error(run("llama_v2_cpu_fp32", source.path), model or source.model) < 1e-4
 
 
-@pytest.mark.parametrize("case", ["mixtral", "qwen3-moe", "granite-moe", "qwen3.5-moe"])
+@pytest.mark.parametrize("case", ["mixtral", "qwen3-moe", "granite-moe", "qwen3.5-moe", "lfm2-moe"])
 def test_experts_as_transformers_holds_them(case):
     """It saves them as the Hub has them, unless told not to. Since version 5 that is another layout."""
     source = made(case)
@@ -48,6 +48,10 @@ def test_dense_layers_first_and_shares_that_are_not_normalized():
     assert logit_error(build(source.path, CONVERT, output="plain"), source.model) < 1e-4
     if Version(onnxruntime.__version__) >= Version("1.32"):
         assert is_right(source)
+
+
+def test_sigmoid_shares_that_are_not_normalized():
+    assert is_right(made("lfm2-moe", norm_topk_prob=False, use_expert_bias=False, routed_scaling_factor=0.7))
 
 
 def test_granite_4_with_experts_beside_its_mlp():
@@ -104,6 +108,7 @@ VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "n
 QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 1, "out_hidden_size": 64}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "case", "vision"),
     [
@@ -150,6 +155,7 @@ def test_lfm2_as_published():
     assert is_right(source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["gemma4", "gpt-oss", "qwen3.5-moe", "lfm2"])
 def test_a_long_prompt_in_pieces_and_a_merged_pair(case):
     source, ids = made(case), decoding.tokens(batch=1, length=60)
@@ -176,6 +182,7 @@ def test_the_fused_operators(provider):
     assert [node.input[11][-5:] for node in decoding.nodes(folder, "GroupQueryAttention")] == ["sinks"] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["gpt-oss", "qwen3.5-moe"])
 def test_experts_whose_results_are_beyond_float16(case):
     source = made(case)
@@ -190,6 +197,11 @@ def test_experts_whose_results_are_beyond_float16(case):
         assert logit_error(build(source.path, CONVERT, HALF, provider=provider, output=provider), source.model) < 2e-2
     unguarded = build(source.path, CONVERT, HALF | {"guard_overflow": False}, provider="CUDA")
     assert not np.isfinite(decoding.Stepper(unguarded, 2).step(decoding.tokens())).all()
+
+
+def test_unfused_experts_are_quantized_in_float16_too():
+    folder = build(made("gpt-oss").path, CONVERT | {"torch_dtype": "float16"}, QUANTIZE)
+    assert decoding.operators(folder)["QMoE"] == 2
 
 
 def test_directml_runs_every_expert_and_refuses_what_it_cannot_run(capsys):

@@ -82,7 +82,7 @@ def randomize(model, seed=0):
     """Weights large enough for a wrong RoPE or cap to show, with norms and biases that are not trivial."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
-        scalars = [pair for pair in model.named_buffers() if pair[0].endswith("layer_scalar")]
+        scalars = [pair for pair in model.named_buffers() if pair[0].endswith(("layer_scalar", "expert_bias"))]
         for name, parameter in (*model.named_parameters(), *scalars):
             noise = torch.randn(parameter.shape, generator=generator)
             if name.endswith(("A_log", "dt_bias", "sinks")):  # which transformers draws without our seed

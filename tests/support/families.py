@@ -74,5 +74,6 @@ CASES = {
     "qwen3.5": ("qwen3_5_text", QWEN35),
     "qwen3.5-moe": ("qwen3_5_moe_text", QWEN35 | QWEN_EXPERTS | {"shared_expert_intermediate_size": 64}),
     "lfm2": ("lfm2", {"full_attn_idxs": [1], "conv_bias": True, "block_multiple_of": 32}),
+    "lfm2-moe": ("lfm2_moe", QWEN_EXPERTS | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1}),
 }
-HYBRIDS = ("qwen3.5", "qwen3.5-moe", "lfm2")
+HYBRIDS = ("qwen3.5", "qwen3.5-moe", "lfm2", "lfm2-moe")
