@@ -41,7 +41,7 @@ def test_a_folder_answers_as_it_did(folder, release):
 
 def test_a_nightly_record_is_still_the_one_to_beat(release):
     record = JobFolder(Path(), "it").last_accepted()
-    assert record["intact"] and record["figures"]["size_bytes"] == {"0.2": 66966, "0.3": 0}[release]
+    assert record["intact"] and record["figures"]["size_bytes"] == {"0.2": 66966, "0.3": 66739}[release]
     worse = record | {"figures": record["figures"] | {"kl": 1.0}}
     assert [text[:2] for text in regressions(worse, record, Tolerance(), STEADY)] == ["KL"]
 
