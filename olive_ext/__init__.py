@@ -4,4 +4,4 @@ That early import also keeps a checkout in the current folder, where `passes` an
 instead of inside it, from shadowing the installation.
 """
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
