@@ -19,8 +19,10 @@ from olive_ext.nightly.executors import Executor, Ticket, open_executor
 from olive_ext.nightly.jobs import Job, Night, folder_of, read_night
 from olive_ext.nightly.results import Result, Status, discard_results, save_results, tally
 from olive_ext.nightly.store import LOG, MODEL, JobFolder
+from olive_ext.providers.table import Provider, parse_provider
 from olive_ext.workflow.cache import Cache
 
+_READING_SECONDS = 600
 _ATTEMPTS = 3
 _POLL_SECONDS = 0.2
 
@@ -152,7 +154,18 @@ class _Coordinator:
                 time.sleep(_POLL_SECONDS)
 
 
-def run_night(path: Path, scheduler: str | None, only: Collection[str], *, force: bool, accept: bool) -> None:
+def _building_for(provider: Provider, night: Night, names: list[str]) -> list[str]:
+    """A job whose workflow is broken stays, so that it is reported."""
+    jobs = [night.jobs[name].as_json() for name in names]
+    found = call_alone("olive_ext.nightly.task:providers_of", jobs, timeout=_READING_SECONDS, cwd=night.home)
+    if not (kept := [name for name, own in zip(names, found, strict=True) if own in (provider.name, None)]):
+        raise OliveExtError(f"No job builds for {provider.title}. Add the workflow llama_v2_{provider.kind}.")
+    return kept
+
+
+def run_night(
+    path: Path, scheduler: str | None, only: Collection[str], provider: str | None, *, force: bool, accept: bool
+) -> None:
     folder = folder_of(path)
     with ExitStack() as held:
         try:
@@ -167,6 +180,7 @@ def run_night(path: Path, scheduler: str | None, only: Collection[str], *, force
         if unknown := next((name for name in only if name not in night.jobs), None):
             raise OliveExtError(f"{path} has no job '{unknown}'.{nearest(unknown, night.jobs)}")
         names = [name for name in night.jobs if name in only or not only]
+        names = _building_for(parse_provider(provider), night, names) if provider else names
         results = [Result(name, last=JobFolder(folder, name).record()) for name in names]
         save_results(folder, results)
         executor = held.enter_context(open_executor(scheduler, night.folder))

@@ -38,6 +38,17 @@ def _workflow(job: Job, run: Path, cache: str) -> Workflow:
     return open_workflow(job.workflow, model=job.model, adapter=job.adapter, max_memory=limit, **places)
 
 
+def providers_of(jobs: list[dict[str, Any]]) -> list[str | None]:
+    """None for a job whose workflow cannot be read."""
+    found: list[str | None] = []
+    for settings in jobs:
+        try:
+            found.append(_workflow(Job(**settings), Path(), "cache").provider.name)
+        except OliveExtError:
+            found.append(None)
+    return found
+
+
 def survey(settings: dict[str, Any], folder: str, cache: str) -> dict[str, Any]:
     """What the job needs, and a digest of all that its result depends on. Nothing large is read or downloaded."""
     job = Job(**settings)

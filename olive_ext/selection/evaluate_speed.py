@@ -32,8 +32,8 @@ Answer = Callable[[list[int], int], float]
 """Generates that many tokens after a prompt, and returns the seconds to the first."""
 
 
-def _ours(path: str, threads: int, on_gpu: bool) -> tuple[Answer, str]:
-    model = Model(path, threads=threads)
+def _ours(path: str, threads: int, provider: str | None) -> tuple[Answer, str]:
+    model = Model(path, threads=threads, provider=provider)
 
     def answer(prompt: list[int], count: int) -> float:
         return model.generate(prompt, max_tokens=count, end_ids=[], model_defaults=False).first_token_seconds
@@ -62,23 +62,23 @@ def _through_generate(model: Any) -> Answer:
     return answer
 
 
-def _pytorch(reference: str, threads: int, on_gpu: bool) -> tuple[Answer, str]:
+def _pytorch(reference: str, threads: int, provider: str | None) -> tuple[Answer, str]:
     import torch
     from transformers import AutoModelForCausalLM
 
     torch.set_num_threads(threads)
-    device = "cuda" if on_gpu and torch.cuda.is_available() else "cpu"
+    device = "cuda" if provider and torch.cuda.is_available() else "cpu"
     model = AutoModelForCausalLM.from_pretrained(reference, dtype="auto", trust_remote_code=False).to(device)
     return _through_generate(model), f"{'CUDA' if device == 'cuda' else 'the CPU'}, {str(model.dtype)[6:]}"
 
 
-def _optimum(reference: str, threads: int, on_gpu: bool) -> tuple[Answer, str]:
+def _optimum(reference: str, threads: int, provider: str | None) -> tuple[Answer, str]:
     import onnxruntime
     from optimum.onnxruntime import ORTModelForCausalLM
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    cuda = on_gpu and "CUDAExecutionProvider" in onnxruntime.get_available_providers()
+    cuda = provider and "CUDAExecutionProvider" in onnxruntime.get_available_providers()
     provider = "CUDAExecutionProvider" if cuda else "CPUExecutionProvider"
     model = ORTModelForCausalLM.from_pretrained(reference, export=True, provider=provider, session_options=options)
     return _through_generate(model), f"{'CUDA' if model.device.type == 'cuda' else 'the CPU'}, float32"
@@ -87,10 +87,12 @@ def _optimum(reference: str, threads: int, on_gpu: bool) -> tuple[Answer, str]:
 _RUNNERS = {"olive-ext": _ours, "PyTorch": _pytorch, "Optimum": _optimum}
 
 
-def time_runner(runner: str, location: str, prompts: list[list[int]], count: int, on_gpu: bool) -> dict[str, Any]:
+def time_runner(
+    runner: str, location: str, prompts: list[list[int]], count: int, provider: str | None
+) -> dict[str, Any]:
     silence_libraries()
     start = time.perf_counter()
-    answer, device = _RUNNERS[runner](location, physical_cores(), on_gpu)
+    answer, device = _RUNNERS[runner](location, physical_cores(), provider)
     loading = time.perf_counter() - start
     answer(prompts[0][-4:], 2)
     meter, start, waiting = Meter([*nvml_counters(), *rapl_counters()]), time.perf_counter(), 0.0
@@ -117,13 +119,15 @@ def read_prompts(path: Path | None) -> list[str]:
     return prompts
 
 
-def compare_speed(location: str, reference: str | None, texts: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+def compare_speed(
+    location: str, reference: str | None, texts: list[str], provider: str | None
+) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each runner's figures, or why it has none. A peer's failure is only noted; ours is raised."""
     folder = read_folder(location)
     tokenizer, count = Tokenizer(folder), min(NEW_TOKENS, folder.spec.context // 2)
     prompts = [encode_prompt(text, tokenizer, folder.spec.context, raw=False)[0] for text in texts]
     require_room(max(map(len, prompts)), count, folder.spec.context)
-    ours = call_alone(f"{__name__}:time_runner", "olive-ext", location, prompts, count, False, timeout=TIMEOUT)
+    ours = call_alone(f"{__name__}:time_runner", "olive-ext", location, prompts, count, provider, timeout=TIMEOUT)
     yield "olive-ext", ours
     for runner in ("PyTorch", "Optimum"):
         if reference is None:
@@ -132,7 +136,7 @@ def compare_speed(location: str, reference: str | None, texts: list[str]) -> Ite
             yield runner, {"absent": "It is not installed; the extra 'optimum' has it."}
         else:
             try:
-                arguments = runner, reference, prompts, count, "CUDA" in ours["device"]
+                arguments = runner, reference, prompts, count, "cuda" if "CUDA" in ours["device"] else None
                 yield runner, call_alone(f"{__name__}:time_runner", *arguments, timeout=TIMEOUT)
             except Failed as error:
                 yield (

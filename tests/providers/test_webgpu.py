@@ -41,7 +41,7 @@ from support.families import CASES
 from support.prequantized import save_grouped
 from support.providers import LIMIT, assert_batches_agree, assert_edits_are_right, assert_right_on, logits
 from support.servers import served
-from support.workflows import CONVERT, HALF, MERGE, OPTIMIZE, QUANTIZE, build, command, python, run
+from support.workflows import CONVERT, HALF, MERGE, OPTIMIZE, QUANTIZE, build, command, python, run, saved
 
 IS_HERE = has_plugin() and gpus_for(WEBGPU)
 pytestmark = pytest.mark.skipif(not IS_HERE and not os.environ.get("OLIVE_EXT_TEST_WEBGPU"), reason="needs WebGPU")
@@ -400,6 +400,22 @@ def test_the_commands_use_the_gpu(built, long_llama):
         asked = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 3, "temperature": 0}
         reply = requests.post(f"{url}/v1/chat/completions", json=asked).json()
         assert reply["choices"][0]["message"]["content"] == answer["text"]
+
+
+def test_measuring_commands_take_the_provider(built, long_llama):
+    timed = json.loads(command("olive-ext", "evaluate", built, "--speed", "--provider", "webgpu", "--json").stdout)
+    assert timed["runners"]["olive-ext"]["device"].startswith("WebGPU")
+    workflows = ["llama_v2_cpu", "llama_v2_webgpu"]
+    saved({"models": [str(long_llama.path)], "workflows": workflows, "tokens": 128}, "jobs.json")
+    night = command("olive-ext", "nightly", "jobs.json", "--provider", "webgpu")
+    assert night.returncode == 0, night.stdout + night.stderr
+    (footprint,) = Path("nightly/jobs").glob("*/runs/*/footprints/*.json")
+    assert "WebGPU device 0" in footprint.read_text("utf-8")
+    picked = command(
+        "olive-ext", "select", footprint, "--provider", "webgpu", "--fit", "--prefer", "speed", "-o", "best"
+    )
+    assert picked.returncode == 0, picked.stderr
+    assert Model("best").place.startswith("WebGPU")
 
 
 def test_a_build_for_another_provider_is_refused(quantized):

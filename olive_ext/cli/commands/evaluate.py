@@ -45,13 +45,13 @@ def show_quality(
     print_table([*rows, ("scored tokens", result.scored_tokens)])
 
 
-def show_speed(model: str, reference: str | None, text: Path | None, *, as_json: bool) -> None:
+def show_speed(model: str, reference: str | None, text: Path | None, provider: str | None, *, as_json: bool) -> None:
     from olive_ext.selection.evaluate_speed import compare_speed, read_prompts
     from olive_ext.selection.figures import FIRST_TOKEN, MEMORY, SPEED, shown, title_of
 
     columns = SPEED, FIRST_TOKEN, "load_seconds", MEMORY
     prompts, timings = read_prompts(text), {}
-    for runner, timing in compare_speed(model, reference, prompts):
+    for runner, timing in compare_speed(model, reference, prompts, provider):
         timings[runner] = timing
         if "absent" not in timing:
             remark(f"Timed {runner} on {len(prompts)} prompts.")
@@ -87,6 +87,7 @@ def evaluate(
     ] = None,
     tokens: Annotated[int, typer.Option(min=1, max=1 << 20, help="The most tokens of the text to run.")] = 4096,
     speed: Annotated[bool, typer.Option("--speed", help="Time it beside PyTorch and Optimum instead.")] = False,
+    provider: Annotated[str | None, typer.Option(help="With --speed, where our build runs.")] = None,
     cache_dir: CacheDir = Path(".olive-cache"),
     as_json: Json = False,
 ) -> None:
@@ -95,5 +96,7 @@ def evaluate(
     Example: olive-ext evaluate out --reference HuggingFaceTB/SmolLM2-135M-Instruct
     """
     if speed:
-        return show_speed(model, reference, text, as_json=as_json)
+        return show_speed(model, reference, text, provider, as_json=as_json)
+    if provider:
+        raise OliveExtError("--provider needs --speed. Quality is measured on the CPU, a few layers at a time.")
     show_quality(model, reference, text, tokens, cache_dir, as_json=as_json)
