@@ -22,6 +22,14 @@ from support.workflows import CONVERT, HALF, OPTIMIZE, build, run
 NEWER = list(CASES)[list(CASES).index("ministral3") :]
 
 
+def has_experts(case):
+    return bool(CASES[case][1].get("num_experts_per_tok"))
+
+
+def builds_for_cuda(case):
+    return not has_experts(case) or checkpoints.has_runtime("1.28")
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_logits_and_generation_match_transformers(case, tmp_path):
     model_type, settings = CASES[case]
@@ -33,7 +41,8 @@ def test_logits_and_generation_match_transformers(case, tmp_path):
         folders.append(build(made.path, CONVERT, OPTIMIZE, provider="Dml", output="dml32"))
         assert logit_error("dml32", made.model) < 1e-4
         assert logit_error(run("llama_v2_dml_fp16", made.path, "dml16"), made.model) < 2e-2
-    assert logit_error(build(made.path, CONVERT, HALF, provider="CUDA", output="cuda16"), made.model) < 2e-2
+    if builds_for_cuda(case):
+        assert logit_error(build(made.path, CONVERT, HALF, provider="CUDA", output="cuda16"), made.model) < 2e-2
     if "longrope" in case:
         return  # the switch has tests of its own
     for folder in folders[1:]:
@@ -47,14 +56,18 @@ def test_logits_and_generation_match_transformers(case, tmp_path):
 @pytest.mark.parametrize("case", [pytest.param(case, marks=[pytest.mark.slow] * (case in NEWER)) for case in CASES])
 def test_int4_workflows_and_tokenizer(case, tmp_path):
     made = checkpoints.make(tmp_path / "source", CASES[case][0], **CASES[case][1])
-    for workflow in ("llama_v2_cpu", "llama_v2_cuda", *(["llama_v2_dml"] * (case not in HYBRIDS))):
+    for workflow in (
+        "llama_v2_cpu",
+        *["llama_v2_cuda"] * builds_for_cuda(case),
+        *["llama_v2_dml"] * (case not in HYBRIDS),
+    ):
         ids = decoding.tokens()
         found, expected = (
             decoding.onnx_logits(run(workflow, made.path, workflow), ids),
             decoding.torch_logits(made.model, ids),
         )
         # In so small a model, rounding also changes which experts a token gets.
-        least = 0.8 if CASES[case][1].get("num_experts_per_tok") else 0.9
+        least = 0.8 if has_experts(case) else 0.9
         assert np.corrcoef(found.ravel(), expected.ravel())[0, 1] > least
     assert len(decoding.genai_tokens("llama_v2_cpu", [5, 6, 7], 4)) > 0
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(made.path)

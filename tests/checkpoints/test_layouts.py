@@ -5,11 +5,9 @@ import re
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
 import transformers
-from packaging.version import Version
 from safetensors.torch import save_file
 
 from olive_ext.checkpoints.describe import describe
@@ -46,7 +44,7 @@ def test_experts_as_transformers_holds_them(case):
 def test_dense_layers_first_and_shares_that_are_not_normalized():
     source = made("qwen3-moe", norm_topk_prob=False, mlp_only_layers=[], decoder_sparse_step=2)
     assert logit_error(build(source.path, CONVERT, output="plain"), source.model) < 1e-4
-    if Version(onnxruntime.__version__) >= Version("1.32"):
+    if checkpoints.has_runtime("1.32"):
         assert is_right(source)
 
 
@@ -183,6 +181,7 @@ def test_the_fused_operators(provider):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not checkpoints.has_runtime("1.28"), reason="CUDA's experts need a newer ONNX Runtime")
 @pytest.mark.parametrize("case", ["gpt-oss", "qwen3.5-moe"])
 def test_experts_whose_results_are_beyond_float16(case):
     source = made(case)

@@ -62,7 +62,8 @@ def test_metas_format(llama, count, embedding_axis):
     folder = save_as_meta(llama.model, Path("meta/7B"), count, embedding_axis)
     assert logit_error(run("llama_v2_cpu_fp32", folder), llama.model) < 1e-4
     assert logit_error(run("llama_v2_dml_fp16", folder), llama.model) < 2e-2
-    found, usual = (decoding.onnx_logits(run("llama_v2_cpu", p), decoding.tokens()) for p in (folder, llama.path))
+    passes = CONVERT, OPTIMIZE, QUANTIZE | {"probe": False}  # which would read other tokens without a tokenizer
+    found, usual = (decoding.onnx_logits(build(p, *passes), decoding.tokens()) for p in (folder, llama.path))
     assert np.array_equal(found, usual)
     if count > 1:
         (folder / "consolidated.01.pth").unlink()

@@ -98,10 +98,14 @@ def randomize(model, seed=0):
     return model.eval()
 
 
+def has_runtime(version):
+    return Version(onnxruntime.__version__) >= Version(version)
+
+
 def skip_if_unknown(model_type):
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {model_type}")
-    if model_type.startswith(("lfm2", "qwen3_5")) and Version(onnxruntime.__version__) < Version("1.26"):
+    if model_type.startswith(("lfm2", "qwen3_5")) and not has_runtime("1.26"):
         pytest.skip("this ONNX Runtime has no recurrent operators")
 
 
