@@ -84,7 +84,7 @@ def test_the_run_of_a_damaged_accepted_model_is_spared(quantized):
     os.utime(run, (0, 0))
     saved({"folder": ".", "jobs": [{"name": "it", "workflow": "none"}], "retention": {"models": 0}}, "jobs.json")
     with pytest.raises(OliveExtError, match="1 failed"):
-        run_night(Path("jobs.json"), None, (), force=False, accept=False)
+        run_night(Path("jobs.json"), None, (), None, force=False, accept=False)
     assert "Still accepted, but damaged" in Path("junit.xml").read_text() and (run / "model").is_dir()
     folder.prune(Retention())
     assert not run.exists()
@@ -105,7 +105,7 @@ def test_a_night_that_cannot_start_leaves_no_results_of_another(fault, monkeypat
     if fault == "full disk":
         monkeypatch.setattr(results, "write_atomically", full)
     with pytest.raises(OliveExtError, match="No space left" if fault == "full disk" else "jobs.json"):
-        run_night(Path("jobs.json"), None, ["v"] * (fault == "unknown job"), force=False, accept=False)
+        run_night(Path("jobs.json"), None, ["v"] * (fault == "unknown job"), None, force=False, accept=False)
     assert not list(folder.glob("*"))
 
 
