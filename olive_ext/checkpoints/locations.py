@@ -1,6 +1,9 @@
 """Opens what the user names: a folder, or a model on the Hub."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from olive_ext.checkpoints.repository import LocalRepository, Repository
@@ -8,6 +11,19 @@ from olive_ext.errors import OliveExtError, nearest
 from olive_ext.formats.paths import relative_name
 
 _HUB_ID = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*(?:/\w[\w.-]*)?)/?", re.ASCII)
+
+Pins = dict[tuple[str, str | None, str], Repository]
+_pins: ContextVar[Pins] = ContextVar("pins")
+
+
+@contextmanager
+def pinned(pins: Pins) -> Iterator[None]:
+    """A model on the Hub is opened once for all blocks with these `pins`, so its branch cannot move between them."""
+    before = _pins.set(pins)
+    try:
+        yield
+    finally:
+        _pins.reset(before)
 
 
 def _gguf(subject: str) -> OliveExtError:
@@ -46,4 +62,7 @@ def open_repository(
         raise OliveExtError(no_folder)
     from olive_ext.checkpoints.hub import open_hub
 
-    return open_hub(hub_id[1], revision, no_folder, inside, token)
+    pins, key = _pins.get({}), (hub_id[1], revision, inside)
+    if key not in pins:
+        pins[key] = open_hub(hub_id[1], revision, no_folder, inside, token)
+    return pins[key]

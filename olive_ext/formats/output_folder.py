@@ -23,6 +23,7 @@ from olive_ext.formats.manifest import INCOMING, MANIFEST, OUTGOING, STAGING, Ma
 from olive_ext.formats.paths import relative_name
 
 _SET_ASIDE = "replaced"
+_UNFINISHED = ".olive-ext.unfinished"
 _STOCK_DESCRIPTION = "model_config.json"
 
 
@@ -46,6 +47,31 @@ class OutputFolder:
         self._journal.unlink(missing_ok=True)  # first, so that a half-cleared staging is never taken as whole
         if self._work.exists():
             shutil.rmtree(self._work, ignore_errors=True)
+
+    def unfinished_bytes(self) -> int:
+        """The disk that an unfinished build takes, which the next one uses or frees."""
+        total = 0
+        for path in (self.path / _UNFINISHED).rglob("*"):
+            with suppress(FileNotFoundError):  # a run is at work there
+                total += path.stat().st_size if path.is_file() else 0
+        return total
+
+    def discard_unfinished(self) -> None:
+        shutil.rmtree(self.path / _UNFINISHED, ignore_errors=True)
+
+    @contextmanager
+    def unfinished(self, key: str, *, resume: bool) -> Iterator[Path]:
+        """A folder for the build `key`. Unlike the staging folder, it outlasts a failure or a kill."""
+        folder = self.path / _UNFINISHED / key
+        if not (resume and folder.is_dir()):
+            self.discard_unfinished()
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            yield folder
+        except BaseException:
+            say(f"What is done so far stays in {folder.parent}. The same command goes on from there.")
+            raise
+        self.discard_unfinished()
 
     def files(self) -> list[str]:
         """The files of the model that is there."""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from olive_ext.common.units import MIB, format_size
 from olive_ext.errors import OliveExtError
+from olive_ext.formats.output_folder import OutputFolder
 from olive_ext.hardware.disk import disk_shortfalls
 from olive_ext.hardware.machine import Supply, cores, memory_supplies
 from olive_ext.hardware.usage import resident_bytes
@@ -82,7 +83,7 @@ def fit_build(plan: Plan, folder: Path, max_memory: int | None) -> Effort:
     """How to write `plan` with what the machine has at this moment. Raises if it cannot be done."""
     supply = memory_supply(max_memory)
     need = build_need(plan, supply.bytes)
-    problems = disk_shortfalls([(folder, plan.nbytes)])
+    problems = disk_shortfalls([(folder, max(plan.nbytes - OutputFolder(folder).unfinished_bytes(), 0))])
     if need.memory > supply.bytes:
         problems.append(memory_shortfall("Writing the model", need.memory, supply))
     if problems:

@@ -16,6 +16,7 @@ from olive_ext.graph.genai import genai_config, recorded_decoder
 from olive_ext.graph.genai_search import recorded_search
 from olive_ext.graph.oversize import split_oversize
 from olive_ext.graph.streamline import streamline
+from olive_ext.graph.verifying import allow_verifying
 from olive_ext.graph.workarounds import avoid_provider_bugs
 from olive_ext.hardware.devices import largest_buffer
 from olive_ext.hardware.usage import Usage, measured
@@ -23,7 +24,21 @@ from olive_ext.transforms.base import Context, LazyModel
 from olive_ext.transforms.registry import Step
 from olive_ext.transforms.source import Opened, Source, described
 from olive_ext.weights.blob import Blob
+from olive_ext.weights.compare import Comparer
 from olive_ext.weights.onnx_writer import Layout, Storage
+from olive_ext.weights.recipe import Recipe
+
+
+class Sampler(Comparer):
+    """Compares by samples, and notes what a complete plan will have to read."""
+
+    def __init__(self) -> None:
+        super().__init__(thorough=False)
+        self.pairs: list[tuple[Recipe, Recipe]] = []
+
+    def confirm(self, first: Recipe, second: Recipe) -> bool:
+        self.pairs += [(first, second)] * (first != second)
+        return super().confirm(first, second)
 
 
 @dataclass
@@ -90,15 +105,17 @@ def _finish(lazy_model: LazyModel, context: Context, *, final: bool) -> None:
         if (limit := largest_buffer(provider)) and (split := split_oversize(model, limit)):
             context.notes.append(f"Split to fit a GPU buffer of {format_size(limit)}: {some(split)}.")
         graphs[name] = for_capture(model, provider, alone=len(graphs) == 1)
+        allow_verifying(graphs[name], provider)
 
 
 @dataclass
 class Shared:
-    """What all but the last pass gave, which the next candidate of a search starts from if its passes are the same."""
+    """What all but the last pass gave, from which a plan with the same passes starts."""
 
     key: object = None
     opened: Opened | None = None
     passes: Sequence[PassResult] = ()
+    notes: Sequence[str] = ()
     guessed: bool = False
 
 
@@ -107,23 +124,23 @@ def _copy_of(lazy_model: LazyModel) -> LazyModel:
     return LazyModel(graphs, dict(lazy_model.companions), dict(lazy_model.attributes))
 
 
-def make_plan(source: Source, steps: Sequence[Step], context: Context, *, final: bool, shared: Shared | None) -> Plan:
+def make_plan(source: Source, steps: Sequence[Step], context: Context, *, final: bool, shared: Shared) -> Plan:
     """`final` means that no pass follows, so the result must suit the provider."""
     provider, key = context.provider, (source, [step.transform for step in steps[:-1]])
     passes: list[PassResult] = []
     with measured() as usage:
-        if shared and shared.key == key and shared.opened and isinstance(shared.opened.model, LazyModel):
+        if shared.key == key and shared.opened and isinstance(shared.opened.model, LazyModel):
             opened, passes = Opened(_copy_of(shared.opened.model), shared.opened.repositories), list(shared.passes)
-            context.comparer.guessed = shared.guessed
+            context.comparer.guessed, context.notes = shared.guessed, list(shared.notes)
         else:
             opened = source.open(context.comparer)
     model, storage = opened.model, Storage()
     for step in steps[len(passes) :]:
         assert step.transform is not None
         plain = passes and not (context.memory or context.files)
-        if shared and shared.key != key and step is steps[-1] and plain and isinstance(model, LazyModel):
+        if shared.key != key and step is steps[-1] and plain and isinstance(model, LazyModel):
             shared.key, shared.passes, shared.guessed = key, list(passes), context.comparer.guessed
-            shared.opened = Opened(_copy_of(model), opened.repositories)
+            shared.opened, shared.notes = Opened(_copy_of(model), opened.repositories), list(context.notes)
         with measured(usage if not passes else None) as usage:
             model, storage = step.transform.apply(model, context), step.transform.storage
         passes.append(PassResult(step, usage, model.weight_bytes))

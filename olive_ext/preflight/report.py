@@ -8,6 +8,7 @@ from olive_ext.checkpoints.repository import Repository
 from olive_ext.hardware.disk import volume_of
 from olive_ext.hardware.gpus import Gpu
 from olive_ext.hardware.machine import Supply, memory_supplies
+from olive_ext.preflight.download import Download
 from olive_ext.preflight.needs import DoesNotFit
 from olive_ext.preflight.plan import Plan
 from olive_ext.preflight.running import Running
@@ -31,7 +32,7 @@ class Report:
     gpus: list[Gpu]
     passes: list[PassNeed] = field(default_factory=list)
     writes: list[tuple[Path, int]] = field(default_factory=list)
-    download: int = 0
+    download: Download | None = None
     problems: list[str] = field(default_factory=list)
     running: Running | None = None
     plan: Plan | None = None
@@ -72,7 +73,8 @@ class Report:
             "problems": self.problems,
             "memory": self.memory,
             "disk": self.disk,
-            "download": self.download,
+            "download": self.download.size if self.download else 0,
+            "checkpoint": self.download and ("stream" if self.download.streamed else "keep"),
             "calibration_seconds": self.seconds,
             "passes": [asdict(need) for need in self.passes],
             "running": running,

@@ -33,7 +33,7 @@ Answer = Callable[[list[int], int], float]
 
 
 def _ours(path: str, threads: int, provider: str | None) -> tuple[Answer, str]:
-    model = Model(path, threads=threads, provider=provider)
+    model = Model(path, threads=threads, provider=provider, speculation=False)
 
     def answer(prompt: list[int], count: int) -> float:
         return model.generate(prompt, max_tokens=count, end_ids=[], model_defaults=False).first_token_seconds

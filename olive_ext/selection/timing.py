@@ -18,7 +18,7 @@ _ROUNDS, _LEAST_ROUNDS, _ENOUGH_SECONDS = 7, 3, 10
 def time_model(path: str, provider: str | None, context: int) -> dict[str, Any]:
     """Medians, and each one's spread as a share of it."""
     start = time.perf_counter()
-    model = Model(path, provider=provider, context=context)
+    model = Model(path, provider=provider, context=context, speculation=False)
     figures = {"load_seconds": time.perf_counter() - start}
     length = context * PROMPT_TOKENS // (PROMPT_TOKENS + NEW_TOKENS)
     random, rounds, start = np.random.default_rng(0), list[Generation](), time.perf_counter()

@@ -14,6 +14,7 @@ from olive_ext.errors import OliveExtError
 from olive_ext.formats import wire
 from olive_ext.weights import writer
 from olive_ext.weights.recipe import Recipe
+from olive_ext.weights.resumption import Resumption
 from olive_ext.weights.skeleton import SMALL_TENSOR, Skeleton, token_of
 from olive_ext.weights.writer import Effort, Place
 
@@ -63,19 +64,22 @@ class Layout:
     def nbytes(self) -> int:
         return self._graph_bytes + sum(self.data_sizes.values())
 
-    def write(self, folder: Path, effort: Effort, advance: Callable[[int], None]) -> dict[str, str]:
+    def write(
+        self, folder: Path, effort: Effort, advance: Callable[[int], None], resumption: Resumption | None = None
+    ) -> dict[str, str]:
         """Write the graphs and their data under `folder`, through to the disk. Returns each data file's digest."""
+        unfinished = resumption.folder if resumption else folder
         for name in self.data_sizes:
-            (folder / name).touch()
-        writer.write(folder, self.places, effort, advance)
-        finished = {name: self._finish(folder, name) for name in self.data_sizes}
+            (unfinished / name).touch()
+        writer.write(unfinished, self.places, effort, advance, resumption)
+        finished = {name: self._finish(unfinished / name, folder) for name in self.data_sizes}
         final_names = {name: final for name, (final, _) in finished.items()}
         for name, skeleton in self.skeletons.items():
             self._write_graph(folder / name, skeleton, final_names, effort, advance)
         return dict(finished.values())
 
-    def _finish(self, folder: Path, name: str) -> tuple[str, str]:
-        path = folder / name
+    def _finish(self, path: Path, folder: Path) -> tuple[str, str]:
+        name = path.name
         if path.stat().st_size != self.data_sizes[name]:
             raise AssertionError(f"{path} has {path.stat().st_size} bytes, not {self.data_sizes[name]}")
         with ThreadPoolExecutor(1) as pool:

@@ -3,7 +3,6 @@
 Every chunk has a fixed place, so the bytes depend on neither the number of threads nor the chunk size.
 """
 
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -14,9 +13,11 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from olive_ext.common.files import flush_to_disk
 from olive_ext.common.units import MIB
 from olive_ext.weights.joint import Joint, Output
 from olive_ext.weights.recipe import PIECE, Recipe, bands
+from olive_ext.weights.resumption import Resumption
 
 _PLAIN_CHUNK = 2 * PIECE
 _MIN_STRIDED_ROWS = 1024
@@ -43,16 +44,16 @@ class _Chunk(NamedTuple):
     columns: range
 
 
-def _tasks(recipes: Iterable[Recipe]) -> list[Recipe | Joint]:
+def tasks_of(recipes: Iterable[Recipe]) -> list[Recipe | Joint]:
     return list(dict.fromkeys(r.joint if isinstance(r, Output) else r for r in recipes if r.size))
 
 
-def _matrix(task: Recipe | Joint) -> Recipe:
+def matrix_of(task: Recipe | Joint) -> Recipe:
     return task.source if isinstance(task, Joint) else task
 
 
 def _chunk_shape(task: Recipe | Joint, effort: Effort) -> tuple[int, int]:
-    matrix = _matrix(task)
+    matrix = matrix_of(task)
     elements = effort.band_bytes // matrix.dtype.itemsize if matrix.strided else _PLAIN_CHUNK
     rows = max(1, elements // matrix.width)
     if isinstance(task, Joint):
@@ -64,22 +65,22 @@ def _chunk_shape(task: Recipe | Joint, effort: Effort) -> tuple[int, int]:
     return -(-matrix.height // count), columns
 
 
-def _chunks(tasks: list[Recipe | Joint], effort: Effort) -> Iterator[_Chunk]:
-    for task in tasks:
-        matrix = _matrix(task)
+def _chunks(tasks: list[Recipe | Joint], effort: Effort) -> Iterator[tuple[int, _Chunk]]:
+    for index, task in enumerate(tasks):
+        matrix = matrix_of(task)
         height, width = _chunk_shape(task, effort)
         for rows in bands(range(matrix.height), height):
             for columns in bands(range(matrix.width), width):
-                yield _Chunk(task, rows, columns)
+                yield index, _Chunk(task, rows, columns)
 
 
 def working_bytes(recipes: Iterable[Recipe], effort: Effort) -> int:
     """The most memory that `write` can hold: every thread on one of the largest chunks."""
     needs: list[int] = []
-    for task in _tasks(recipes):
+    for task in tasks_of(recipes):
         rows, columns = _chunk_shape(task, effort)
         need = task.working_bytes(rows) if isinstance(task, Joint) else task.working_bytes(rows, columns)
-        needs += [need + _THREAD_OVERHEAD] * min(effort.threads, -(-_matrix(task).size // (rows * columns)))
+        needs += [need + _THREAD_OVERHEAD] * min(effort.threads, -(-matrix_of(task).size // (rows * columns)))
     return int(sum(sorted(needs)[-effort.threads :]) * _ALLOCATOR_SLACK)
 
 
@@ -104,9 +105,43 @@ def _expect(recipe: Recipe, values: np.ndarray, nbytes: int) -> None:
         raise AssertionError(f"{recipe.label} gave {values.nbytes} bytes of {values.dtype}, not {nbytes}")
 
 
-def write(folder: Path, places: Mapping[Recipe, Place], effort: Effort, advance: Callable[[int], None]) -> None:
+class _Queue:
+    """Hands out the chunks in order, and knows how many tasks at the front are wholly written."""
+
+    def __init__(self, tasks: list[Recipe | Joint], effort: Effort) -> None:
+        self._chunks, self._count = _chunks(tasks, effort), len(tasks)
+        self._latest = 0
+        self._open: list[int] = []
+
+    def take(self) -> tuple[int, _Chunk | None]:
+        self._latest, chunk = next(self._chunks, (self._count, None))
+        self._open.append(self._latest)
+        return self._latest, chunk
+
+    def finish(self, index: int) -> None:
+        self._open.remove(index)
+
+    @property
+    def done(self) -> int:
+        return min(self._open, default=self._latest)
+
+
+def _bytes_of(task: Recipe | Joint) -> int:
+    return sum(output.nbytes for output in task.outputs) if isinstance(task, Joint) else task.nbytes
+
+
+def write(
+    folder: Path,
+    places: Mapping[Recipe, Place],
+    effort: Effort,
+    advance: Callable[[int], None],
+    resumption: Resumption | None = None,
+) -> None:
     """Write each recipe at its place in files that exist under `folder`. `advance` is told of the bytes done."""
-    chunks = _chunks(_tasks(places), effort)
+    tasks, skipped = tasks_of(places), resumption.skipped if resumption else 0
+    if skipped:
+        advance(sum(map(_bytes_of, tasks[:skipped])))
+    queue, unflushed = _Queue(tasks[skipped:], effort), set[str]()
     turn, stop = threading.Lock(), threading.Event()
 
     def work() -> None:
@@ -115,10 +150,10 @@ def write(folder: Path, places: Mapping[Recipe, Place], effort: Effort, advance:
             file: BinaryIO
             while not stop.is_set():
                 with turn:
-                    chunk = next(chunks, None)
+                    index, chunk = queue.take()
                 if chunk is None:
                     return
-                done = 0
+                done, names = 0, set()
                 for recipe, offset, values in _results(chunk):
                     if place := places.get(recipe):
                         if place.file != name:
@@ -126,20 +161,30 @@ def write(folder: Path, places: Mapping[Recipe, Place], effort: Effort, advance:
                             name, file = place.file, stack.enter_context((folder / place.file).open("r+b"))
                         file.seek(place.offset + offset)
                         done += file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+                        file.flush()
+                        names.add(place.file)
                 del values  # or it would stay beside the next chunk
                 with turn:
                     advance(done)
+                    unflushed.update(names)
+                    queue.finish(index)
+                    if resumption:
+                        resumption.on_done(queue.done)
 
-    def flush_behind(name: str) -> None:
+    def flush_behind() -> None:
         """Lets the disk work while the processor does, so that little is left for the final flush."""
-        with (folder / name).open("r+b") as file:
-            while not stop.wait(_POLL_SECONDS):
-                os.fsync(file.fileno())
+        while not stop.wait(_POLL_SECONDS):
+            with turn:
+                names, done = list(unflushed), queue.done
+                unflushed.clear()
+            for name in names:
+                flush_to_disk(folder / name)
+            if resumption and names:
+                resumption.record(done)
 
-    names = {place.file for place in places.values()}
     with ThreadPoolExecutor(effort.threads + 1) as pool:
         try:
-            flushers = [pool.submit(flush_behind, *names)] if len(names) == 1 else []
+            flusher = pool.submit(flush_behind)
             pending = {pool.submit(work) for _ in range(effort.threads)}
             while pending:  # in short waits, because Windows cannot interrupt a long one
                 finished, pending = wait(pending, _POLL_SECONDS, FIRST_EXCEPTION)
@@ -147,5 +192,4 @@ def write(folder: Path, places: Mapping[Recipe, Place], effort: Effort, advance:
                     future.result()
         finally:
             stop.set()
-    for flusher in flushers:
-        flusher.result()
+    flusher.result()

@@ -6,10 +6,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from olive_ext.common.units import parse_size
 from olive_ext.errors import OliveExtError, nearest, require_package
+from olive_ext.preflight.download import Wish
 from olive_ext.providers.table import CPU, CUDA, Provider, provider_named
 from olive_ext.transforms.base import make_transform
 from olive_ext.transforms.registry import TRANSFORMS, Step
@@ -21,6 +22,7 @@ SEARCHABLE = ("bits", "block_size", "head_bits", "is_symmetric")
 _STORAGE = ("save_as_external_data", "all_tensors_to_one_file", "external_data_name", "size_threshold")
 _PLAIN_KEYS = {
     *("workflow_id", "input_model", "systems", "passes", "host", "target", "output_dir", "max_memory"),
+    "checkpoint",
     *("cache_dir", "clean_cache", "clean_evaluation_cache", "no_artifacts", "evaluate_input_model", "data_configs"),
     *("evaluators", "log_severity_level", "ort_log_severity_level", "ort_py_log_severity_level"),
 }
@@ -41,6 +43,7 @@ class Overrides:
     max_memory: str | None = None
     split: str | None = None
     """The budgets of a split that is added as the last pass, with commas between them."""
+    checkpoint: str | None = None
     cache: str | None = None
     footprints: str | None = None
     log_level: int | None = None
@@ -62,6 +65,8 @@ class Workflow:
     footprints: Path
     clean_cache: bool
     max_memory: int | None
+    checkpoint: Wish
+    """Whether a checkpoint on the Hub is kept or streamed."""
     needs_engine: bool
     is_search: bool
 
@@ -193,6 +198,9 @@ def load_workflow(document: Mapping[str, Any], name: str, overrides: Overrides) 
         limits = [parse_size(overrides.max_memory)] if overrides.max_memory is not None else limits
     except ValueError as error:
         raise OliveExtError(f"'max_memory': {error}.") from None
+    wish = settings.pop("checkpoint", None)
+    if (wish := overrides.checkpoint or wish or "auto") not in get_args(Wish):
+        raise OliveExtError(f"'checkpoint' must be auto, keep or stream, not {wish!r}.")
     remote_host = _system(settings, "host").get("type", "LocalSystem") != "LocalSystem"
     if remote_host:
         raise OliveExtError("The streaming passes run in this process, so 'host' must be a LocalSystem.")
@@ -208,6 +216,7 @@ def load_workflow(document: Mapping[str, Any], name: str, overrides: Overrides) 
         footprints=Path(overrides.footprints or "footprints"),
         clean_cache=bool(cache_settings.get("clean_cache")),
         max_memory=min(limits, default=None),
+        checkpoint=wish,
         is_search=searching,
         needs_engine=any(settings.get(key) for key in _ENGINE_KEYS)
         or any(step.transform is None for step in steps)

@@ -5,13 +5,15 @@ from itertools import groupby
 from pathlib import Path
 
 from olive_ext.checkpoints.checkpoint import Checkpoint
-from olive_ext.checkpoints.repository import files_used
+from olive_ext.checkpoints.locations import pinned
 from olive_ext.common.units import MIB
 from olive_ext.errors import OliveExtError, require_package
+from olive_ext.formats.output_folder import OutputFolder
 from olive_ext.hardware.devices import Device
 from olive_ext.hardware.disk import disk_shortfalls
 from olive_ext.hardware.gpus import find_gpus
 from olive_ext.hardware.usage import resident_bytes
+from olive_ext.preflight.download import plan_download
 from olive_ext.preflight.needs import build_need, memory_shortfall, memory_supply
 from olive_ext.preflight.report import PassNeed, Report
 from olive_ext.preflight.running import running_need
@@ -27,10 +29,11 @@ _UNPLANNED = 300 * MIB
 _MARGIN = 1.05
 
 
-def _input_size(workflow: Workflow, report: Report) -> int:
+def _input_size(workflow: Workflow, builder: Builder, report: Report) -> int:
     """The size of the input as a stock pass holds it; that of its files for a kind that only Olive can open."""
     try:
-        opened = workflow.source.open(Comparer(thorough=False))
+        with pinned(builder.pins):
+            opened = workflow.source.open(Comparer(thorough=False))
     except OliveExtError:
         path = Path(workflow.source.location)  # the stock pass may read it well, and otherwise gives its own error
         files = [path] if path.is_file() else path.glob("*") if workflow.source.location else ()
@@ -56,6 +59,18 @@ def _add_planned(workflow: Workflow, builder: Builder, steps: list[Step], report
         report.passes.append(PassNeed(result.step.name, result.step.type, memory, disk if last else 0, "planned"))
     report.writes += [(target, disk), *([(workflow.cache, plan.context.disk)] if disk and plan.context.disk else [])]
     return plan.layout.nbytes
+
+
+def _add_download(workflow: Workflow, builder: Builder, report: Report) -> None:
+    plan = None if workflow.needs_engine else report.plan
+    if plan and builder.is_current(workflow.source, plan, workflow.output):
+        return
+    download = plan_download(report.repositories, plan, workflow.output, workflow.checkpoint, report.writes)
+    if download:
+        from olive_ext.checkpoints.hub import cache_folder
+
+        report.download = download
+        report.writes += [(cache_folder(), download.kept), (workflow.output, download.spool)]
 
 
 def _memory_problems(report: Report) -> list[str]:
@@ -88,7 +103,7 @@ def run_preflight(
         if streaming and size is None:
             size = _add_planned(workflow, builder, steps, report, engine)
             continue
-        size = _input_size(workflow, report) if size is None else size
+        size = _input_size(workflow, builder, report) if size is None else size
         for step in steps:
             if streaming:
                 memory, basis, disk = _UNPLANNED, "assumed", size if step is steps[-1] else 0
@@ -104,14 +119,12 @@ def run_preflight(
     ):
         report.writes.append((workflow.output, size or 0))
 
-    absent = [blob for blob in files_used(report.repositories) if not blob.path]
-    if absent:
-        from olive_ext.checkpoints.hub import cache_folder
-
-        report.download = sum(blob.size for blob in absent)
-        report.writes.append((cache_folder(), report.download))
+    _add_download(workflow, builder, report)
     faults = filter(None, (why_it_cannot_run(step.type) for step in workflow.steps))
-    report.problems = [*faults, *_memory_problems(report), *disk_shortfalls(report.writes)]
+    taken = (workflow.output, -min(OutputFolder(workflow.output).unfinished_bytes(), report.disk))
+    shortfalls = disk_shortfalls([*report.writes, taken])
+    advice = [report.download.verdict] if shortfalls and report.download else []
+    report.problems = [*faults, *_memory_problems(report), *shortfalls, *advice]
     if report.plan and len(report.plan.passes) == len(workflow.steps):
         report.running = running_need(report.plan, Device(workflow.provider, device_id), context, batch)
     return report

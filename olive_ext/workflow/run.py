@@ -11,7 +11,6 @@ from olive_ext.errors import OliveExtError
 from olive_ext.formats.footprint import EXTRA, Node, save_footprint
 from olive_ext.formats.output_folder import OutputFolder
 from olive_ext.hardware.usage import peak_bytes
-from olive_ext.preflight.plan import Shared
 from olive_ext.preflight.report import Report
 from olive_ext.workflow.build import Builder
 from olive_ext.workflow.cache import Cache, digest_of
@@ -29,8 +28,7 @@ class Outcome:
 
 
 def builder_for(workflow: Workflow) -> Builder:
-    shared = (Shared(), Shared()) if workflow.is_search else None
-    return Builder(workflow.provider, Cache(workflow.cache), workflow.max_memory, workflow.clean_cache, shared)
+    return Builder(workflow.provider, Cache(workflow.cache), workflow.max_memory, workflow.clean_cache)
 
 
 def forecast(workflow: Workflow, builder: Builder, context: int | None = None) -> Report:
@@ -47,6 +45,8 @@ def admit(workflow: Workflow, builder: Builder) -> Report:
     """The preflight at the start of every run, which raises if the run cannot fit."""
     say(f"Planning {workflow.name} for {workflow.provider.title}: {workflow.source.location}")
     report = forecast(workflow, builder)
+    if report.download and report.download.verdict not in report.problems:
+        say(report.download.verdict)
     if workflow.is_search:  # each candidate is checked in its turn
         return report
     report.require_fit()
@@ -71,7 +71,7 @@ def run_streaming(workflow: Workflow, started: float | None = None) -> None:
     with OutputFolder(workflow.output).held():
         report = admit(workflow, builder)
         assert report.plan is not None
-        built = builder.build(workflow.source, report.plan, workflow.output, final=True)
+        built = builder.build(workflow.source, report.plan, workflow.output, final=True, download=report.download)
     first = first_node(workflow, report)
     nodes = [first, *built_nodes(first["model_id"], built)]
     nodes[-1][EXTRA]["label"] = label_of(workflow.steps)

@@ -45,7 +45,7 @@ def test_preflight_download_new_revision_and_offline(hub, tmp_path):
 
 
 def test_a_private_subfolder_on_a_busy_hub(hub, llama):
-    hub.repos["team/private"] = {f"final/{path.name}": path.read_bytes() for path in llama.path.iterdir()}
+    hub.publish("team/private", llama.path, "final/")
     hub.token, hub.busy = "open-sesame", {"api": 503, "HEAD": 429, "range": 500}
     load = {"token": hub.token, "subfolder": "final", "torch_dtype": "float16", "trust_remote_code": True}
     workflow = document(CONVERT, input_model={"type": "HfModel", "model_path": "team/private", "load_kwargs": load})

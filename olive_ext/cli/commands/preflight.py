@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from olive_ext.cli.commands.run import Checkpoint
 from olive_ext.cli.options import (
     Adapter,
     ConfigPath,
@@ -45,7 +46,7 @@ def show_preflight(
     say(f"To build {workflow.name} for {workflow.provider.title} from {workflow.source.location}")
     rows = [(p.name, p.type, format_size(p.memory), format_size(p.disk), p.basis) for p in report.passes]
     if report.download:
-        rows.append(("download", "", "", format_size(report.download), ""))
+        rows.append(("download", "", "", format_size(report.download.kept + report.download.spool), ""))
     total = ("in all", "", format_size(report.memory), format_size(report.disk), "")
     print_table([("pass", "type", "memory", "disk", "basis"), *rows, total], "  ")
     if running := report.running:
@@ -63,6 +64,8 @@ def show_preflight(
     if running:
         say(running.verdict)
     report.require_fit()
+    if report.download:
+        say(report.download.verdict)
     say(f"The build fits. {report.duration}".rstrip())
 
 
@@ -75,6 +78,7 @@ def preflight(
     task: Task = None,
     max_memory: MaxMemory = None,
     split: Split = None,
+    checkpoint: Checkpoint = None,
     context: Annotated[int | None, typer.Option(min=1, help="Tokens that the model will hold when it runs.")] = None,
     batch: Annotated[int, typer.Option(min=1, help="Sequences that it will run at once.")] = 1,
     device_id: DeviceId = None,
@@ -84,4 +88,5 @@ def preflight(
 
     Example: olive-ext preflight llama_v2_dml -m HuggingFaceTB/SmolLM2-1.7B-Instruct --context 8192
     """
-    show_preflight(workflow_of(workflow, config), overrides_of(locals()), context, batch, device_id, as_json=as_json)
+    overrides = overrides_of(locals()) | {"checkpoint": checkpoint}
+    show_preflight(workflow_of(workflow, config), overrides, context, batch, device_id, as_json=as_json)

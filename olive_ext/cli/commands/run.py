@@ -17,6 +17,10 @@ from olive_ext.cli.options import (
     workflow_of,
 )
 
+Checkpoint = Annotated[
+    str | None, typer.Option(help="keep or stream a checkpoint on the Hub. By default, auto: by the free disk.")
+]
+
 
 def run(
     workflow: WorkflowName = None,
@@ -27,6 +31,7 @@ def run(
     task: Task = None,
     max_memory: MaxMemory = None,
     split: Split = None,
+    checkpoint: Checkpoint = None,
     debug: Annotated[bool, typer.Option("--debug", help="Show the traceback of a failure.")] = False,
 ) -> None:
     """Run a workflow.
@@ -35,4 +40,5 @@ def run(
     """
     from olive_ext.cli.worker import supervise
 
-    raise typer.Exit(supervise(workflow_of(workflow, config), overrides_of(locals()), debug=debug))
+    overrides = overrides_of(locals()) | {"checkpoint": checkpoint}
+    raise typer.Exit(supervise(workflow_of(workflow, config), overrides, debug=debug))
