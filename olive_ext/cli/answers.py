@@ -55,7 +55,8 @@ def print_stream(pieces: Iterable[Piece]) -> None:
 def figures_of(generation: Generation) -> str:
     speed, reused = generation.tokens_per_second, generation.reused_tokens
     return (
-        f"[{len(generation.tokens)} tokens{f' at {speed:.1f} a second' if speed else ''}; "
+        f"[{len(generation.tokens)} tokens{f' at {speed:.1f} a second' if speed else ''}"
+        f"{f', {generation.accepted_tokens} of them from drafts' if generation.accepted_tokens else ''}; "
         f"the first after {generation.first_token_seconds:.2f} s, from a prompt of {generation.prompt_tokens}"
         f"{f' with {reused} cached' if reused else ''}"
         f"{'; stopped at the token limit' if generation.finish_reason == 'length' else ''}]"

@@ -53,6 +53,12 @@ Repetition = Annotated[float | None, typer.Option(help="Above 1, makes tokens th
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 StopWords = Annotated[list[str] | None, typer.Option("--stop", help="End before this text. May be repeated.")]
 BadWords = Annotated[list[str] | None, typer.Option("--bad-word", help="Never write this text. May be repeated.")]
+Draft = Annotated[str | None, typer.Option(metavar="DIR", help="A small model of the same family, to guess ahead.")]
+NoSpeculation = Annotated[bool, typer.Option("--no-speculation", help="Decode one token in each step.")]
+
+
+def speculation_of(given: dict[str, Any]) -> dict[str, Any]:
+    return {"speculation": not given["no_speculation"], "draft": given["draft"]}
 
 
 def placing_of(given: dict[str, Any]) -> dict[str, Any]:

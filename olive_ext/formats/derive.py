@@ -13,6 +13,7 @@ from olive_ext.formats.spec import (
     EMBEDDING_SETTINGS,
     IN_PLACE,
     INPUTS_EMBEDS,
+    LOGIT_OFFSETS,
     USE_CACHE_BRANCH,
     EmbeddingSpec,
     GraphSpec,
@@ -174,6 +175,7 @@ def _graph_spec(file: str, model: onnx.ModelProto, sizes: _Sizes, handed: set[st
         states=tuple(states),
         memory=memory,
         capturable=CAPTURABLE in _metadata(model),
+        has_offsets=LOGIT_OFFSETS in constants,
         needs=needs_of(node for inner in subgraphs(graph) for node in inner.node),
     )
 

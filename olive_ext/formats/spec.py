@@ -15,6 +15,8 @@ IN_PLACE = "olive_ext.cache_in_place"
 """Model metadata: past and present may be one buffer, and sequences are padded on the right."""
 CAPTURABLE = "olive_ext.capturable"
 """Model metadata: its provider can record a decoding step, and replay it."""
+LOGIT_OFFSETS = "/lm_head/offsets"
+"""A constant of zero, int32 [1, 1, 1]: how far before the last token lies each position that gets logits."""
 EMBEDDING_SETTINGS = "olive_ext.embedding"
 """Model metadata: an EmbeddingSpec, as JSON."""
 
@@ -64,6 +66,8 @@ class GraphSpec(_Record):
     states: tuple[StateSpec, ...]
     memory: MemoryProfile
     capturable: bool = False
+    has_offsets: bool = False
+    """Whether it has `LOGIT_OFFSETS`."""
     needs: tuple[str, ...] = ()
     """What in it older releases of ONNX Runtime get wrong."""
 

@@ -15,6 +15,8 @@ class Backend(Protocol):
     one, which is either started afresh or continued by one token."""
     rewinds: bool
     """Whether it can be cut back to any token. A recurrent state goes back only to its checkpoint, or to the start."""
+    verifies: bool
+    """Whether it can verify a draft."""
     takes_prefix: bool
     chunk: int
     """The tokens of a prompt that one step takes."""
@@ -39,3 +41,6 @@ class Backend(Protocol):
 
         The next step may overwrite them.
         """
+
+    def verify(self, row: int, tokens: Sequence[int], length: int) -> np.ndarray:
+        """The logits after each of these few tokens, which bring the row to `length`. They last as `run`'s do."""

@@ -16,7 +16,7 @@ from olive_ext.common.privacy import import_onnxruntime
 from olive_ext.formats.spec import GraphSpec
 from olive_ext.hardware.devices import Device
 from olive_ext.runtime.device_ops import DeviceOps
-from olive_ext.runtime.sessions import Session, Step, Values, state_shape
+from olive_ext.runtime.sessions import Session, Step, Values, bind_array, state_shape
 
 _UNCAPTURED = -1
 
@@ -131,7 +131,7 @@ class DeviceSession(Session):
     def _plain(self, group: _Group, feed: Values) -> Values:
         binding = self._bound(group, {})
         for name, value in feed.items():
-            binding.bind_cpu_input(name, value)
+            bind_array(binding.bind_input, name, value)
         self._launch(binding, _UNCAPTURED)
         found = binding.get_outputs()
         group.tensors |= zip((state.input for state in self._recurrent), found[len(self._outputs) :], strict=False)

@@ -40,7 +40,7 @@ class GenaiBackend:
     time: using another unloads it, and it is loaded again when its own turn comes.
     """
 
-    resumes = rewinds = False
+    resumes = rewinds = verifies = False
     row_overhead, sizes = 0, range(1, 2)
     trial_sizes: Sequence[range] = ()
     _lock: ClassVar = threading.RLock()
@@ -106,6 +106,9 @@ class GenaiBackend:
         raise AssertionError("there is one row")
 
     def checkpoint(self, row: int, *, restore: bool) -> None:
+        raise AssertionError("it does not resume")
+
+    def verify(self, row: int, tokens: Sequence[int], length: int) -> np.ndarray:
         raise AssertionError("it does not resume")
 
     def _rewind(self, count: int) -> None:

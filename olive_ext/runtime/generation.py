@@ -58,7 +58,7 @@ class Generation:
         """From the second token on, or from the first after a prefix."""
         self.finish_reason: Finish | None = None
         self.error: Exception | None = None
-        self.reused_tokens = 0
+        self.reused_tokens = self.drafted_tokens = self.accepted_tokens = 0
         self.on_change: Callable[[], None] = lambda: None
         self._sampler = Sampler(options, request.prompt[embedded:])
         self._detokenizer = Detokenizer(

@@ -6,11 +6,7 @@ from typing import Any
 import numpy as np
 
 from olive_ext.formats.spec import GraphSpec
-from olive_ext.runtime.sessions import Session, Step, Values, zeros
-
-
-def _bind(bind: Any, name: str, array: np.ndarray) -> None:
-    bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+from olive_ext.runtime.sessions import Session, Step, Values, bind_array, zeros
 
 
 class HostSession(Session):
@@ -62,13 +58,13 @@ class HostSession(Session):
                 binding.bind_output(name)
             for state in self._caches:
                 view = self._cache[state.input][first : first + rows]
-                _bind(binding.bind_input, state.input, view)
-                _bind(binding.bind_output, state.output, view)
+                bind_array(binding.bind_input, state.input, view)
+                bind_array(binding.bind_output, state.output, view)
         return self._bindings[first, rows]
 
     def _results(self, binding: Any, tokens: int) -> Values:
-        """They last until the next step, which overwrites them if it has the same shape."""
-        if self._last[:2] == (binding, tokens):
+        """They last until the next step, which overwrites them if both are of one token."""
+        if tokens == 1 and self._last[:2] == (binding, tokens):
             self._session.run_with_iobinding(binding)
             return self._last[2]
         earlier, self._last = self._last[0], (None, 0, {})
@@ -83,12 +79,16 @@ class HostSession(Session):
         binding, feed = self._binding(step.first, step.rows), self._typed(values)
         rows = slice(step.first, step.first + step.rows)
         for name, value in feed.items():
-            binding.bind_cpu_input(name, value)
+            bind_array(binding.bind_input, name, value)
         for state in self._recurrent:
             self._cache[state.input][rows][list(step.fresh)] = 0
-            _bind(binding.bind_input, state.input, self._cache[state.input][rows])
-            _bind(binding.bind_output, state.output, self._next[state.input][rows])
+            bind_array(binding.bind_input, state.input, self._cache[state.input][rows])
+            bind_array(binding.bind_output, state.output, self._next[state.input][rows])
+        starts = [self._cache[state.input][step.first + row, :, 0] for row in step.holding for state in self._caches]
+        saved = [start.copy() for start in starts]
         results = self._results(binding, step.tokens)
+        for start, content in zip(starts, saved, strict=True):
+            start[...] = content
         for name, new in self._next.items():
             if len(new) == step.rows and not step.idle:
                 self._cache[name], self._next[name] = new, self._cache[name]

@@ -19,9 +19,13 @@ class Slot:
     """How many of them were read as whole pieces of a prompt."""
     checkpoint: int | None = None
     """For a model with recurrent states, the number of tokens after which they were kept."""
+    drafted: int = 0
+    """How many a draft model has read. Until its draft is verified, that counts too."""
     reusable: bool = False
     generation: Generation | None = None
     used: int = 0
+    verified: int = 0
+    """When it last had a draft verified."""
 
     def shared_with(self, generation: Generation, chunk: int) -> int:
         """The tokens that `generation` need not read again. Its last one always is, for the logits."""
@@ -38,7 +42,7 @@ class Slot:
     def cut(self, count: int) -> None:
         """A recurrent state cannot be cut, so the caller has it put back, or starts afresh."""
         del self.tokens[count:]
-        self.in_chunks = min(self.in_chunks, count)
+        self.in_chunks, self.drafted = min(self.in_chunks, count), min(self.drafted, count)
         if self.checkpoint and self.checkpoint > count:
             self.checkpoint = 0
 
@@ -54,11 +58,16 @@ class KvCache(list[Slot]):
             grows,
         )
         self.length = 0
+        self.mirror: Backend | None = None
+        """A draft model's backend, which has the same slots."""
         self.chunk = backend.chunk
         self._clock = count(1)
 
     def generations(self) -> list[Generation]:
         return [slot.generation for slot in self if slot.generation]
+
+    def row_of(self, slot: Slot) -> int:
+        return next(index for index, other in enumerate(self) if other is slot)
 
     def _height(self, *more: int) -> int:
         return self._padded(max([1, *(index + 1 for index, slot in enumerate(self) if slot.generation), *more]))
@@ -102,14 +111,15 @@ class KvCache(list[Slot]):
             self._backend.checkpoint(index, restore=False)
             slot.checkpoint = len(slot.tokens)
 
-    def make_room(self, generation: Generation) -> None:
-        if len(generation.sequence) >= self.length:  # one place stays free, for a slot that pads a batch
-            self._resize(1, generation)
+    def make_room(self, generation: Generation, drafted: int = 0) -> None:
+        if len(generation.sequence) + drafted >= self.length:
+            self._resize(1, generation, drafted)
 
-    def _resize(self, height: int, generation: Generation) -> None:
+    def _resize(self, height: int, generation: Generation, drafted: int = 0) -> None:
         everyone = [generation, *self.generations()]
         height, longest = self._height(height), max(one.room for one in everyone)
-        needed, length = max(len(one.sequence) for one in everyone) + 1, self.length
+        needed = max(len(generation.sequence) + drafted, *(len(one.sequence) for one in everyone)) + 1
+        length = self.length
         if needed > length or not self.grows:
             length = min(max(needed * 3 // 2, _LEAST_LENGTH), longest) if self.grows else longest
         roomy = max(
@@ -120,8 +130,11 @@ class KvCache(list[Slot]):
         for slot in self:
             if len(slot.tokens) >= length or not self.grows:
                 slot.cut(length - 1 if self.grows and self._backend.rewinds else 0)
+            slot.drafted = min(slot.drafted, length)
         self.length = 0  # in case the memory is not there
         self._backend.resize(height, length, [len(slot.tokens) for slot in self])
+        if self.mirror:
+            self.mirror.resize(height, length, [slot.drafted for slot in self])
         self.length = length
 
     def gather(self, wanted: list[Slot]) -> int:
@@ -132,6 +145,8 @@ class KvCache(list[Slot]):
         holes = (index for index in range(size) if index not in places)
         for place, hole in zip((index for index in places if index >= size), holes, strict=False):
             self._backend.swap((place, hole), (len(self[place].tokens), len(self[hole].tokens)))
+            if self.mirror:
+                self.mirror.swap((place, hole), (self[place].drafted, self[hole].drafted))
             self[place], self[hole] = self[hole], self[place]
         return size
 

@@ -57,7 +57,14 @@ def _refuse_outdated(folder: BuiltModel, way: Iterable[Device]) -> None:
 
 
 def load(
-    folder: BuiltModel, ways: Iterable[list[Device]], asked: int | None, threads: int, *, genai: bool, batches: bool
+    folder: BuiltModel,
+    ways: Iterable[list[Device]],
+    asked: int | None,
+    threads: int,
+    *,
+    genai: bool,
+    batches: bool,
+    alone: bool = True,
 ) -> LoadedModel:
     """`asked` is the context that must fit. Without one, the model's own is shortened to what does."""
     faults: list[str] = []
@@ -75,7 +82,7 @@ def load(
             if at_once:
                 backend: Backend = GenaiBackend(folder, devices[0], threads, min(context, budget))
             else:
-                backend = OrtBackend(folder, devices, threads, batches=batches)
+                backend = OrtBackend(folder, devices, threads, alone=alone, batches=batches)
             return LoadedModel(backend, devices, context, budget, faults)
         except CannotStart as error:
             faults.append(str(error))

@@ -17,6 +17,7 @@ from olive_ext.runtime.answer_parser import Layout, Piece
 from olive_ext.runtime.batch_invariance import Padding, invariant_padding
 from olive_ext.runtime.chat_format import ChatFormat
 from olive_ext.runtime.devices import placements
+from olive_ext.runtime.draft_model import DraftModel, read_draft
 from olive_ext.runtime.folder import BuiltModel, read_folder
 from olive_ext.runtime.generation import Generation, Request
 from olive_ext.runtime.history import characters, checked_history
@@ -24,6 +25,7 @@ from olive_ext.runtime.kv_cache import KvCache
 from olive_ext.runtime.loading import load
 from olive_ext.runtime.options import FOR_CHATS, Options, make_options, sampling_defaults, with_defaults
 from olive_ext.runtime.scheduler import Scheduler
+from olive_ext.runtime.speculation import Costs, Speculator
 from olive_ext.runtime.tokenizer import Message, Tokenizer
 
 if TYPE_CHECKING:
@@ -90,11 +92,13 @@ class Model:
         threads: int | None = None,
         context: int | None = None,
         max_batch: int = 1,
+        speculation: bool = True,
+        draft: str | Path | None = None,
         genai: bool = False,
         tokenizer: Tokenizer | None = None,
         spare_memory: int | None = None,
     ) -> None:
-        """`spare_memory` bounds the bytes that the cache takes beyond one full context."""
+        """`draft` is a small model's folder. `spare_memory` bounds the cache's bytes beyond one full context."""
         folder = self.folder = path if isinstance(path, BuiltModel) else read_folder(path)
         if min(max_batch, *(value for value in (threads, context, 1) if value is not None)) < 1:
             raise OliveExtError("'threads', 'context' and 'max_batch' must be at least 1.")
@@ -103,18 +107,29 @@ class Model:
                 f"A context of {context} was asked for, and the model has {folder.spec.context} at most."
             )
         self.tokenizer, self.threads = tokenizer or Tokenizer(folder), threads or physical_cores()
+        if draft is not None and not speculation:
+            raise OliveExtError("A draft model is for speculation, which was turned off. Leave out one of the two.")
+        small = None if draft is None else read_draft(draft, folder, self.tokenizer)
         ways = placements(folder, provider, device_id, devices)
         with folder.verified():
-            loaded = load(folder, ways, context, self.threads, genai=genai, batches=max_batch > 1)
+            loaded = load(folder, ways, context, self.threads, genai=genai, batches=max_batch > 1, alone=not small)
         self.devices, self.passed_over, self._backend = loaded.devices, loaded.passed_over, loaded.backend
-        self.context = min(loaded.context, loaded.budget)
+        self.speculates = speculation and loaded.backend.verifies
+        budget, each, drafter = loaded.budget, max(folder.spec.profile.cache, 1), None
+        if small and self.speculates:
+            drafter = DraftModel(small, folder, self.devices[0], self.threads)
+            budget, each = drafter.shared_budget(budget, each), each + small.spec.profile.cache
+        elif small:
+            self.passed_over.append(f"{folder.path} cannot verify drafts on {self.place}, so {small.path} is not used.")
+        self.context = min(loaded.context, budget)
         self._short_of_memory = self.context < loaded.context
 
-        budget = loaded.budget
         if spare_memory is not None:
-            budget = min(budget, self.context + spare_memory // max(folder.spec.profile.cache, 1))
+            budget = min(budget, self.context + spare_memory // each)
         self.max_batch, cache = self._arrange(max_batch, budget)
-        self.scheduler = Scheduler(loaded.backend, folder, cache)
+        cache.mirror, limit = drafter.backend if drafter else None, folder.spec.rope_limit or self.context
+        speculator = Speculator(cache, Costs.on(self.devices), drafter, limit, batches=self.max_batch > 1)
+        self.scheduler = Scheduler(loaded.backend, folder, cache, speculator if self.speculates else None)
 
     def _arrange(self, max_batch: int, budget: int) -> tuple[int, KvCache]:
         """As many slots as give each request the answer that it would get alone, and fit the memory."""

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from olive_ext.errors import OliveExtError
-from olive_ext.formats.spec import GraphSpec, ModelSpec
+from olive_ext.formats.spec import LOGIT_OFFSETS, GraphSpec, ModelSpec
 from olive_ext.hardware.devices import CannotStart, Device
 from olive_ext.providers.releases import EXPERTS
 from olive_ext.runtime.backend import IDLE
@@ -20,10 +20,14 @@ from olive_ext.runtime.sessions import Session, Step, open_session, runtime_vers
 from olive_ext.runtime.webgpu_faults import longest_right_step
 
 _FUSED_BATCHES = range(2, 9)
+_LAST = np.zeros((1, 1, 1), np.int32)
 
 
-def _stage(path: Path, spec: ModelSpec, graph: GraphSpec, device: Device, threads: int, batches: bool) -> Session:
-    opened = partial(open_session, path / graph.file, device, threads, alone=not spec.staged, batches=batches)
+def _stage(
+    path: Path, spec: ModelSpec, graph: GraphSpec, device: Device, threads: int, *, alone: bool, batches: bool
+) -> Session:
+    settings = {"alone": alone, "batches": batches, "offsets": graph.has_offsets}
+    opened = partial(open_session, path / graph.file, device, threads, **settings)
     if not spec.in_place:
         return Session(opened(), graph)
     if not device.provider.is_gpu:
@@ -34,10 +38,20 @@ def _stage(path: Path, spec: ModelSpec, graph: GraphSpec, device: Device, thread
     return DeviceSession(opened(), graph, device, capture=False)
 
 
+def _has_experts(spec: ModelSpec) -> bool:
+    return any(EXPERTS in graph.needs for graph in spec.graphs)
+
+
+def _verifies(spec: ModelSpec) -> bool:
+    """With experts each token reads weights of its own, so a draft would save little."""
+    last = spec.graphs[-1]
+    return spec.in_place and spec.rewindable and (last.has_offsets or last.memory.logits > 0) and not _has_experts(spec)
+
+
 def _trial_sizes(spec: ModelSpec, devices: Sequence[Device]) -> list[range]:
     on_gpu = [device.provider for device in devices if device.provider.is_gpu]
     # An expert's kernel depends on how many tokens choose it, which no trial can cover.
-    if any(EXPERTS in graph.needs for graph in spec.graphs):
+    if _has_experts(spec):
         return [range(1, 2)]
     if not (on_gpu and spec.profile.expanded):
         return []
@@ -49,14 +63,19 @@ def _trial_sizes(spec: ModelSpec, devices: Sequence[Device]) -> list[range]:
 
 
 class OrtBackend:
-    def __init__(self, folder: BuiltModel, devices: Sequence[Device], threads: int, *, batches: bool) -> None:
+    def __init__(
+        self, folder: BuiltModel, devices: Sequence[Device], threads: int, *, alone: bool, batches: bool
+    ) -> None:
+        """Unless it is `alone`, another model takes turns with it."""
         spec, profile = folder.spec, folder.spec.profile
         pairs = zip(spec.graphs, devices, strict=True)
-        self._stages = [_stage(folder.path, spec, graph, device, threads, batches) for graph, device in pairs]
+        settings = {"alone": alone and not spec.staged, "batches": batches}
+        self._stages = [_stage(folder.path, spec, graph, device, threads, **settings) for graph, device in pairs]
         self._names = {tensor.role: tensor.name for graph in spec.graphs for tensor in (*graph.inputs, *graph.outputs)}
         self._hidden, self._rope_limit = spec.hidden, spec.rope_limit or sys.maxsize
         self._longest = min(longest_right_step(device) or sys.maxsize for device in devices)
         self.resumes, self.rewinds, self.takes_prefix = spec.in_place, spec.rewindable, "embeddings" in self._names
+        self.verifies = _verifies(spec)
         self.chunk = min(device.provider.prefill_chunk for device in devices)
         self.row_overhead = -(-profile.fixed_states // max(profile.cache, 1))
         self.trial_sizes: Sequence[range] = _trial_sizes(spec, devices)
@@ -83,7 +102,11 @@ class OrtBackend:
             return self._in_pieces(first, tokens, lengths, prefix)
         if count == 1 and (more := self.sizes[0] - rows) > 0:
             tokens, lengths = np.vstack([tokens, np.full((more, 1), IDLE)]), np.append(lengths, [1] * more)
-        return self._step(first, tokens, lengths, prefix)[:rows]
+        return self._step(first, tokens, lengths, prefix)[:rows, -1]
+
+    def verify(self, row: int, tokens: Sequence[int], length: int) -> np.ndarray:
+        offsets = np.arange(len(tokens))[None, ::-1, None]
+        return self._step(row, np.array([tokens]), np.array([length]), None, offsets)[0]
 
     def _in_pieces(self, first: int, tokens: np.ndarray, lengths: np.ndarray, prefix: np.ndarray | None) -> np.ndarray:
         if lengths[0] > self._rope_limit:
@@ -94,13 +117,23 @@ class OrtBackend:
         held = lengths - tokens.shape[1]
         for piece in np.array_split(tokens, -(-tokens.shape[1] // self._longest), axis=1):
             logits = self._step(first, piece, held := held + piece.shape[1], prefix)
-        return logits
+        return logits[:, -1]
 
-    def _step(self, first: int, tokens: np.ndarray, lengths: np.ndarray, prefix: np.ndarray | None) -> np.ndarray:
+    def _step(
+        self,
+        first: int,
+        tokens: np.ndarray,
+        lengths: np.ndarray,
+        prefix: np.ndarray | None,
+        offsets: np.ndarray = _LAST,
+    ) -> np.ndarray:
         (rows, count), names = tokens.shape, self._names
         idle = [row for row, token in enumerate(tokens[:, 0].tolist()) if token == IDLE]
+        holding = [row for row in idle if lengths[row] > 1]
+        if holding:  # attending to them would take as long as for a real row
+            lengths = np.where(tokens[:, 0] == IDLE, 1, lengths)
         fresh = [row for row, length in enumerate(lengths.tolist()) if length == count and row not in idle]
-        values = {names["tokens"]: np.maximum(tokens, 0) if idle else tokens}
+        values = {names["tokens"]: np.maximum(tokens, 0) if idle else tokens, LOGIT_OFFSETS: offsets}
         if "mask" in names:
             alone = np.ones((1, lengths[0]), np.int64)
             values[names["mask"]] = alone if rows == 1 else np.arange(lengths.max()) < lengths[:, None]
@@ -112,5 +145,5 @@ class OrtBackend:
             given = np.empty((0, self._hidden)) if prefix is None else prefix
             values[names["embeddings"]] = np.broadcast_to(given, (rows, *given.shape))
         for stage in self._stages:
-            values |= stage.run(Step(first, rows, count, fresh, idle), values)
-        return values[names["logits"]][:, -1]
+            values |= stage.run(Step(first, rows, count, fresh, idle, holding), values)
+        return values[names["logits"]]

@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from itertools import count
 
 import numpy as np
 
@@ -10,14 +11,16 @@ from olive_ext.runtime.backend import IDLE, Backend
 from olive_ext.runtime.folder import BuiltModel
 from olive_ext.runtime.generation import Generation
 from olive_ext.runtime.kv_cache import KvCache, Slot
+from olive_ext.runtime.speculation import Speculator
 
 _PREFILL_BETWEEN_STEPS = 512
 """The prompt tokens for which running answers are held up, unless two chunks are more."""
 
 
 class Scheduler:
-    def __init__(self, backend: Backend, folder: BuiltModel, cache: KvCache) -> None:
+    def __init__(self, backend: Backend, folder: BuiltModel, cache: KvCache, speculator: Speculator | None) -> None:
         self._backend, self._folder, self.cache = backend, folder, cache
+        self._speculator, self._turns = speculator, count(1)
         self.waiting: deque[Generation] = deque()
         self._stepping = threading.Lock()
 
@@ -91,7 +94,7 @@ class Scheduler:
         sequence, start, chunk = generation.sequence, len(slot.tokens), self.cache.chunk
         whole = not self._backend.resumes or self._past_limit(generation)
         end = len(sequence) if whole else min(len(sequence), start - start % chunk + chunk)
-        index = next(index for index, other in enumerate(self.cache) if other is slot)
+        index = self.cache.row_of(slot)
         logits = self._backend.run(index, np.array([sequence[start:end]]), np.array([end]), generation.request.prefix)
         slot.tokens += sequence[start:end]
         if slot.in_chunks == start and end - start == chunk:
@@ -99,16 +102,41 @@ class Scheduler:
         self.cache.keep_state(index, len(sequence))
         if end == len(sequence):
             self._give(slot, generation, logits[0])
+        if self._speculator:
+            self._speculator.read_along(index)
         return end - start
 
     def _decode(self) -> None:
-        running = self._running(prefilling=False)
-        if not running:
-            return
+        """Those with a draft take turns, one in each step, so that they do not starve the batch."""
+        running, drafts = [], []
+        for slot, generation in self._running(prefilling=False):
+            if draft := self._speculator and self._speculator.draft(self.cache.row_of(slot), generation):
+                drafts.append((slot, generation, draft))
+            else:
+                running.append((slot, generation))
+        if drafts:
+            self._verify(*min(drafts, key=lambda turn: turn[0].verified))
+        if running:
+            self._decode_together(running)
+
+    def _verify(self, slot: Slot, generation: Generation, draft: list[int]) -> None:
+        """Each token is chosen as it would be without a draft, which only has the logits ready while it is right."""
+        self.cache.make_room(generation, len(draft))
+        tokens, slot.verified = [generation.sequence[-1], *draft], next(self._turns)
+        logits = self._backend.verify(self.cache.row_of(slot), tokens, len(slot.tokens) + len(tokens))
+        generation.drafted_tokens += len(draft)
+        for index, (token, values) in enumerate(zip(tokens, logits, strict=True)):
+            if generation.finish_reason or generation.sequence[-1] != token:
+                break
+            generation.accepted_tokens += index > 0
+            slot.tokens.append(token)
+            self._give(slot, generation, values)
+
+    def _decode_together(self, running: list[tuple[Slot, Generation]]) -> None:
         self.cache.make_room(max((one for _, one in running), key=lambda one: len(one.sequence)))
         batch = self.cache[: self.cache.gather([slot for slot, _ in running])]
         decoding = {id(slot): generation for slot, generation in running}
-        # Any other slot takes part with a token that is written behind its own, and forgotten.
+        # Any other slot takes part as an idle row.
         tokens = np.array([[decoding[id(slot)].sequence[-1] if id(slot) in decoding else IDLE] for slot in batch])
         logits = self._backend.run(0, tokens, np.array([len(slot.tokens) + 1 for slot in batch]), None)
         for slot, values in zip(batch, logits, strict=True):

@@ -10,12 +10,13 @@ import numpy as np
 
 from olive_ext.common.privacy import import_onnxruntime
 from olive_ext.common.process import quietly
-from olive_ext.formats.spec import WITHOUT_ARENA, GraphSpec, StateSpec
+from olive_ext.formats.spec import LOGIT_OFFSETS, WITHOUT_ARENA, GraphSpec, StateSpec
 from olive_ext.hardware.devices import CannotStart, Device
 from olive_ext.hardware.webgpu import register_plugin
 from olive_ext.providers.table import CPU, CUDA, DIRECTML, WEBGPU
 
 Values = dict[str, np.ndarray]
+_WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
 _ONE_ROW_MLP = "MatMulNBitsMlpFusion"
 """Its kernel takes one row only, so a request would get other bits alone than in a batch."""
 
@@ -29,7 +30,9 @@ class Step(NamedTuple):
     fresh: Sequence[int]
     """Those that start a sequence, counted from `first`."""
     idle: Sequence[int]
-    """Those that only fill the batch, and whose states must stay as they are."""
+    """Those that only fill the batch, and whose states must stay as they are. Each is given one token, at its start."""
+    holding: Sequence[int]
+    """The idle ones that have tokens of their own."""
 
 
 @contextmanager
@@ -51,9 +54,29 @@ def runtime_version() -> str:
     return str(runtime.__version__)
 
 
+def _field(number: int, content: bytes) -> bytes:
+    """Of a protobuf message, for fewer than 128 bytes."""
+    return bytes([number << 3 | 2, len(content)]) + content
+
+
+def _offsets_input() -> bytes:
+    """A ModelProto whose graph has just that input. Protobuf merges messages that follow each other."""
+    one, int32 = _field(1, b"\x08\x01"), b"\x08\x06"
+    tensor = int32 + _field(2, one + _field(1, _field(2, b"logit_count")) + one)
+    return _field(7, _field(11, _field(1, LOGIT_OFFSETS.encode()) + _field(2, _field(1, tensor))))
+
+
 def open_session(
-    graph: Path | bytes, device: Device, threads: int, *, alone: bool, batches: bool, capture: bool = False
+    graph: Path | bytes,
+    device: Device,
+    threads: int,
+    *,
+    alone: bool,
+    batches: bool,
+    capture: bool = False,
+    offsets: bool = False,
 ) -> Any:
+    """With `offsets`, the graph's `LOGIT_OFFSETS` becomes an input."""
     runtime, provider = import_onnxruntime(), device.provider
     assert runtime is not None
     options = runtime.SessionOptions()
@@ -74,8 +97,11 @@ def open_session(
             providers, settings = None, register_plugin(runtime, device.gpu, capture=capture)
             offered = [one for one in runtime.get_ep_devices() if one.ep_name == provider.name]
             options.add_provider_for_devices(offered[:1], settings)
+        source = graph if isinstance(graph, bytes) else str(graph)
+        if offsets and isinstance(graph, Path):
+            source = graph.read_bytes() + _offsets_input()
+            options.add_session_config_entry(_WEIGHTS_FOLDER, str(graph.parent.absolute()))
         with _plain_attention(batches and provider is CPU):
-            source = graph if isinstance(graph, bytes) else str(graph)
             unfused = [_ONE_ROW_MLP] if batches and provider.fused_mlp else []
             session = runtime.InferenceSession(
                 source, options, providers, enable_fallback=0, disabled_optimizers=unfused
@@ -87,6 +113,11 @@ def open_session(
         raise CannotStart(f"{device} did not start, and ONNX Runtime fell back to the CPU. Run `olive-ext doctor`.")
     session.disable_fallback()
     return session
+
+
+def bind_array(bind: Any, name: str, array: np.ndarray) -> None:
+    """By its address, so it must outlive the run."""
+    bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
 
 
 def state_shape(state: StateSpec, batch: int, length: int) -> list[int]:
@@ -104,6 +135,8 @@ class Session:
     def __init__(self, session: Any, graph: GraphSpec) -> None:
         self._session, self._states = session, graph.states
         self._inputs = {tensor.name: np.dtype(tensor.dtype) for tensor in graph.inputs}
+        if graph.has_offsets:
+            self._inputs[LOGIT_OFFSETS] = np.dtype(np.int32)
         self._outputs = [tensor.name for tensor in graph.outputs]
         self._cache: dict[str, Any] = {}
 

@@ -67,6 +67,11 @@ class Tokenizer:
         byte = re.fullmatch("<0x(..)>", name)
         return bytes.fromhex(byte[1]) if byte else bytes(_BYTE_LEVEL.get(letter, ord("?")) for letter in name)
 
+    def vocabulary(self) -> dict[str, int]:
+        """Without the added tokens, which the sizes of one family may name differently."""
+        added = set(self.added.values())
+        return {name: token for name, token in self._inner.get_vocab(False).items() if token not in added}
+
     def name_of(self, token: int) -> str:
         """As the vocabulary spells it; empty for an id that only pads the model's matrices."""
         return self._inner.id_to_token(token) or ""

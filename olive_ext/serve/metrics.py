@@ -49,5 +49,7 @@ class Metrics:
             self._tokens.labels("prompt").inc(generation.prompt_tokens)
             self._tokens.labels("reused").inc(generation.reused_tokens)
             self._tokens.labels("generated").inc(len(generation.pieces))
+            self._tokens.labels("drafted").inc(generation.drafted_tokens)
+            self._tokens.labels("accepted").inc(generation.accepted_tokens)
             self._first.observe(generation.first_token_seconds)
             self._whole.observe(generation.seconds)

@@ -1,7 +1,7 @@
 """Loads the folders of one server, once it is known that they fit the memory together."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -66,13 +66,18 @@ def spare_memory(folders: Sequence[BuiltModel], context: int | None, placing: di
 
 
 def load_together(
-    locations: Sequence[str], names: Sequence[str], context: int | None, max_batch: int | None, **placing: Any
+    locations: Sequence[str],
+    names: Sequence[str],
+    context: int | None,
+    max_batch: int | None,
+    drafting: Mapping[str, Any] | None = None,
+    **placing: Any,
 ) -> dict[str, Model | Embedder]:
     folders = [read_folder(location, embeds=None) for location in locations]
     return {
         name: Embedder(folder, **placing)
         if folder.spec.embedding
-        else load_for_serving(folder, context, max_batch, spare_memory=spare, **placing)
+        else load_for_serving(folder, context, max_batch, spare_memory=spare, **drafting or {}, **placing)
         for name, folder, spare in zip(
             _names(folders, names), folders, spare_memory(folders, context, placing), strict=True
         )

@@ -65,3 +65,15 @@ def assert_edits_are_right(folder, kind, tolerance):
     _, first = reused(prompt)
     turns = [*first, 7, 8], prompt, [*prompt[:270], 9, 9], [*prompt[:200], 9], prompt[:200], prompt[:128]
     assert [reused(tokens)[0] for tokens in turns] == [len(first) - 1, 256, 256, 0, 128, 0]
+
+
+def assert_drafts_verify(folder, kind, limit):
+    """A draft's logits are those of single steps, also after a wrong draft and between captured steps."""
+    backend, ids = Model(folder, provider=kind, threads=1)._backend, np.random.default_rng(9).integers(3, 300, 20)
+    backend.resize(1, 24, ())
+    backend.run(0, ids[None, :4], np.array([4]), None)
+    expected = [backend.run(0, ids[None, n : n + 1], np.array([n + 1]), None)[0].astype("f4") for n in range(4, 20)]
+    backend.verify(0, [7] * 12, 16)
+    found = [*backend.verify(0, ids[4:9].tolist(), 9).astype("f4"), *backend.verify(0, ids[9:14].tolist(), 14).copy()]
+    found += [backend.run(0, ids[None, n : n + 1], np.array([n + 1]), None)[0].copy() for n in range(14, 20)]
+    assert backend.verifies and error(np.array(found, "f4"), np.array(expected)) < limit

@@ -13,7 +13,9 @@ from olive_ext.cli.options import (
     Context,
     DeviceId,
     Devices,
+    Draft,
     MaxTokens,
+    NoSpeculation,
     ProviderName,
     Repetition,
     Seed,
@@ -25,6 +27,7 @@ from olive_ext.cli.options import (
     TopP,
     placing_of,
     sampling_of,
+    speculation_of,
 )
 from olive_ext.common.console import remark
 from olive_ext.errors import OliveExtError, nearest
@@ -125,6 +128,8 @@ def chat(
     thinking: Thinking = None,
     template_args: TemplateArgs = None,
     json_schema: JsonSchema = None,
+    draft: Draft = None,
+    no_speculation: NoSpeculation = False,
     provider: ProviderName = None,
     device_id: DeviceId = None,
     devices: Devices = None,
@@ -135,4 +140,4 @@ def chat(
     Example: olive-ext chat out --temperature 0.7
     """
     sampling = sampling_of(locals()) | answer_options_of(locals())
-    hold_chat(folder, system, placing_of(locals()) | {"context": context}, sampling)
+    hold_chat(folder, system, placing_of(locals()) | speculation_of(locals()) | {"context": context}, sampling)

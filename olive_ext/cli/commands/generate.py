@@ -11,8 +11,10 @@ from olive_ext.cli.options import (
     Built,
     DeviceId,
     Devices,
+    Draft,
     Json,
     MaxTokens,
+    NoSpeculation,
     ProviderName,
     Repetition,
     Seed,
@@ -24,6 +26,7 @@ from olive_ext.cli.options import (
     TopP,
     placing_of,
     sampling_of,
+    speculation_of,
 )
 from olive_ext.cli.tables import print_json
 from olive_ext.common.console import remark
@@ -60,6 +63,8 @@ def show_generation(
         "prompt_tokens",
         "first_token_seconds",
         "tokens_per_second",
+        "drafted_tokens",
+        "accepted_tokens",
     ]
     names += [name for name in ("log_probs", "prompt_log_probs") if getattr(options, name)]
     calls = [call._asdict() for call in generation.wait().tool_calls]
@@ -93,6 +98,8 @@ def generate(
     tool_choice: Annotated[str | None, typer.Option(help="auto, required, none or a tool's name.")] = None,
     log_probs: Annotated[bool, typer.Option("--log-probs", help="Score the answer's tokens; implies --json.")] = False,
     score_prompt: Annotated[bool, typer.Option("--score-prompt", help="Score the prompt's; implies --json.")] = False,
+    draft: Draft = None,
+    no_speculation: NoSpeculation = False,
     provider: ProviderName = None,
     device_id: DeviceId = None,
     devices: Devices = None,
@@ -112,4 +119,6 @@ def generate(
         listed = read_document(tools, "--tools", "tools")
         options["tools"] = listed.get("tools", [listed])
     as_json = as_json or log_probs or score_prompt
-    show_generation(folder, asked, prefix, placing_of(locals()), options, raw=raw, as_json=as_json)
+    show_generation(
+        folder, asked, prefix, placing_of(locals()) | speculation_of(locals()), options, raw=raw, as_json=as_json
+    )

@@ -7,7 +7,17 @@ from typing import Annotated, Any
 
 import typer
 
-from olive_ext.cli.options import Context, DeviceId, Devices, ProviderName, Threads, placing_of
+from olive_ext.cli.options import (
+    Context,
+    DeviceId,
+    Devices,
+    Draft,
+    NoSpeculation,
+    ProviderName,
+    Threads,
+    placing_of,
+    speculation_of,
+)
 from olive_ext.common.console import remark
 from olive_ext.olive_integration.hook import TYPE_CHECKING
 
@@ -53,6 +63,8 @@ def serve(
     context: Context = None,
     max_batch: Annotated[int | None, typer.Option(min=1, max=1024, help="Requests at once; 32 if unset.")] = None,
     max_queue: Annotated[int | None, typer.Option(min=0, help="Requests that may wait; 128 if unset.")] = None,
+    draft: Draft = None,
+    no_speculation: NoSpeculation = False,
     provider: ProviderName = None,
     device_id: DeviceId = None,
     devices: Devices = None,
@@ -65,4 +77,5 @@ def serve(
     from olive_ext.serve.guard import Access
 
     loading = placing_of(locals()) | {"locations": folders, "names": name or (), "context": context}
-    run_server(Access(host, api_key, allow_host or ()), port, max_queue, loading | {"max_batch": max_batch})
+    loading |= {"max_batch": max_batch, "drafting": speculation_of(locals())}
+    run_server(Access(host, api_key, allow_host or ()), port, max_queue, loading)
