@@ -8,7 +8,7 @@ from olive_ext import __version__
 
 _LIBRARIES = (
     *("olive-ai", "numpy", "numba", "onnx", "onnx-ir", "onnxscript", "torch", "transformers", "optimum"),
-    *("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml"),
+    *("onnxruntime", "onnxruntime-gpu", "onnxruntime-windowsml", "onnxruntime-directml"),
 )
 
 

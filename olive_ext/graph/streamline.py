@@ -26,7 +26,7 @@ def _weight(node: ir.Node | None) -> Recipe | None:
 def _fold_factors(e: Emitter, graph: ir.Graph) -> None:
     """A Mul by a number below one, before or after a MatMul, goes into its matrix."""
     for node in [node for node in graph if node.op_type == "Mul" and not node.outputs[0].is_graph_output()]:
-        x, number = node.inputs[0], node.inputs[1] and node.inputs[1].const_value
+        x, number = node.inputs[0], None if node.inputs[1] is None else node.inputs[1].const_value
         if x is None or number is None or len(number.shape) or not 0 < (factor := float(number.numpy())) < 1:
             continue
         reader, *others = node.outputs[0].consumers()

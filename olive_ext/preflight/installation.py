@@ -23,10 +23,10 @@ _BUILDS = {
     if one is not WEBGPU
 }
 _OTHER_RUNTIMES = tuple(
-    f"onnxruntime-{name}" for name in ("windowsml", "openvino", "rocm", "migraphx", "training", "webgpu")
+    f"onnxruntime-{name}" for name in ("directml", "openvino", "rocm", "migraphx", "training", "webgpu")
 )
 _RUNTIMES = (*(runtime for runtime, _ in _BUILDS.values()), *_OTHER_RUNTIMES)
-_GENAIS = tuple(genai for _, genai in _BUILDS.values())
+_GENAIS = (*(genai for _, genai in _BUILDS.values()), "onnxruntime-genai-directml")
 
 
 @dataclass(frozen=True)

@@ -162,7 +162,7 @@ DIRECTML = Provider(
     "dml",
     "DirectML",
     "directml",
-    ("onnxruntime-directml", "onnxruntime-genai-directml==0.13.1"),
+    ("onnxruntime-windowsml", "onnxruntime-genai-winml"),
     system="win32",
     why_not_others="DirectML would ignore some of its operators' settings and answer wrongly",
     max_opset=21,
