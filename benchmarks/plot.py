@@ -1,31 +1,35 @@
-"""Draws docs/quality.svg from the first table under "Quality" in docs/benchmarks.md."""
+"""Draws docs/quality.svg from the table under "Figures" in docs/quality.md, which quality.py prints."""
 
 import re
+from itertools import groupby
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).parents[1] / "docs"
-COLOURS = {"olive-ext": "#1b7f3b", "llama.cpp": "#2b5fa8", "GenAI": "#b4531a"}
+OURS, PEER = "#1b7f3b", "#2b5fa8"
 
 
 def main() -> None:
-    section = (DOCS / "benchmarks.md").read_text("utf-8").partition("## Quality")[2]
-    rows = re.findall(r"^\| (olive-ext|llama\.cpp|GenAI) \| (.+?) \| ([\d.]+) MiB \| ([\d.]+)", section, re.MULTILINE)
+    section = (DOCS / "quality.md").read_text("utf-8").partition("## Figures")[2].partition("\n#")[0]
+    rows = re.findall(r"^\| (.+?) \| (.+?) \| ([\d.]+) \| ([\d.]+)", section, re.MULTILINE)
+    models = {model: list(builds) for model, builds in groupby(rows, lambda row: row[0])}
     plt.rcParams |= {
         "svg.fonttype": "none",
         "svg.hashsalt": "quality",
         "axes.spines.top": False,
         "axes.spines.right": False,
     }
-    figure, axes = plt.subplots(figsize=(7.5, 4.4), layout="constrained")
-    for tool, build, size, divergence in rows:
-        point = float(size), float(divergence)
-        axes.scatter(*point, color=COLOURS[tool])
-        label = f"{tool}, {build.replace('`', '')}"
-        axes.annotate(label, point, (7, -3), textcoords="offset points", color=COLOURS[tool], fontsize=9)
-    axes.set(xlabel="size (MiB)", ylabel="KL divergence (lower is better)", xlim=(920, 1400), ylim=(0, 0.15))
-    axes.set_title("SmolLM2-1.7B-Instruct at 4 bits, on WikiText-2", loc="left")
+    heights = [len(builds) for builds in models.values()]
+    size = 7.5, 0.24 * len(rows) + 0.6 * len(models)
+    figure, panels = plt.subplots(len(models), figsize=size, height_ratios=heights, layout="constrained")
+    for axes, (model, builds) in zip(panels, models.items(), strict=True):
+        labels = [f"{build.strip('`')}, {mebibytes} MiB" for _, build, mebibytes, _ in builds]
+        colours = [PEER if label.startswith("Q4") else OURS for label in labels]
+        axes.bar_label(axes.barh(labels, [float(build[3]) for build in builds], color=colours), fmt=" %.3f")
+        axes.invert_yaxis()
+        axes.set_title(model, loc="left", fontsize=10)
+    panels[-1].set_xlabel("KL divergence on prose (lower is better)")
     figure.savefig(DOCS / "quality.svg", metadata={"Date": None})
 
 

@@ -13,7 +13,8 @@ from olive_ext.common.units import MIB
 from olive_ext.errors import OliveExtError
 from olive_ext.formats.companions import Companion
 from olive_ext.graph.genai import recorded_decoder
-from olive_ext.graph.quantization.sites import Site, find_sites
+from olive_ext.graph.quantization.sites import Site, find_sites, sharing_input
+from olive_ext.hardware.processor import has_bfloat16, operations_per_second
 from olive_ext.layerwise import probe, texts
 from olive_ext.layerwise.cut import SegmentedGraph
 from olive_ext.quant.balance import Observation
@@ -22,6 +23,8 @@ from olive_ext.quant.blockwise import QuantizedWeight, Rounded
 CALIBRATED_ON = "olive_ext.calibrated_on"
 """Model metadata: digests of passages of the calibration text, by which an evaluation on it is refused."""
 _TORCH, _RUNTIME = 450 * MIB, 40 * MIB
+_PER_WEIGHT, _PER_FEATURE, _BFLOAT16_GAIN = 8000, 12000, 3
+"""Fitted to timed runs: what else is done for a weight, and for a token's feature, in a MatMul's operations."""
 _TOKENIZER = 10
 """What a loaded tokenizer takes, over the size of its file."""
 
@@ -35,16 +38,13 @@ class Calibration:
     tokens: int
     device: str
     threads: int
-
-    @property
-    def _probe_tokens(self) -> int:
-        return min(self.tokens, texts.WINDOW) if self.methods or self.text else probe.TOKENS
+    probe_tokens: int
 
     def needs(self, sites: Collection[Site]) -> tuple[int, int]:
         """The memory that the run adds to the process, and its disk beside the codes."""
         widest = max(site.matrix.width for site in sites)
-        probing = _RUNTIME + min(self.threads, probe.MOST_THREADS) * (12 * 128 + 16 * self._probe_tokens) * widest
-        probing += 40 * self._probe_tokens * widest + 16 * sum(site.experts * site.matrix.width for site in sites)
+        probing = _RUNTIME + min(self.threads, probe.MOST_THREADS) * (12 * 128 + 16 * self.probe_tokens) * widest
+        probing += 40 * self.probe_tokens * widest + 16 * sum(site.experts * site.matrix.width for site in sites)
         probing += _TOKENIZER * (self.tokenizer.size if self.tokenizer else 0)
         if not self.methods:
             return probing, 0
@@ -54,6 +54,23 @@ class Calibration:
         fitting += 16 * self.tokens * widest * any(site.is_expert for site in sites)
         item = max(int(site.dtype.itemsize) for site in sites)
         return _TORCH + max(probing, fitting), 2 * self.tokens * 2 * (item + 2) * widest
+
+    def seconds(self, sites: Collection[Site]) -> float:
+        """About how long the calibration takes on the processor."""
+        if not self.methods:
+            return 0.0
+        tokens, full, tables = self.tokens, "gptq" in self.methods, max(site.matrix.height for site in sites)
+        fast = slow = 0.0  # operations in bfloat16, where there is such a thing, and in float32
+        for group in sharing_input(site for site in sites if not site.is_embedding):
+            site, size = group[0], sum(one.matrix.size for one in group)
+            width, each = site.matrix.width, site.node.attributes.get_int("k", 1) if site.is_expert else 1
+            runs = site.is_expert or site.matrix.height < tables
+            fast += (
+                4 * tokens * each * size / site.experts * runs + full * (3 * tokens * each * width + 2 * size) * width
+            )
+            slow += full * (3 * size * width + site.experts * width**3)
+            slow += _PER_WEIGHT * size + _PER_FEATURE * tokens * each * width
+        return (fast / (_BFLOAT16_GAIN if has_bfloat16() else 1) + slow) / operations_per_second(self.threads)
 
     def _encoder(self, folder: Path) -> texts.Encoder:
         if self.tokenizer is None:
@@ -71,10 +88,10 @@ class Calibration:
         tables = (site.matrix.height for site in find_sites(self.model) if site.is_embedding)
         vocabulary = max(tables, default=1 << 8)
         if self.tokenizer is None and not self.text:
-            ids = texts.frequent_tokens(vocabulary, probe.TOKENS, np.random.default_rng(0))
+            ids = texts.frequent_tokens(vocabulary, self.probe_tokens, np.random.default_rng(0))
         else:
             text = texts.read_text(self.text or texts.PROBE_TEXT, texts.WINDOW)
-            ids, used = self._encoder(folder).opening(text, self._probe_tokens, str(self.text))
+            ids, used = self._encoder(folder).opening(text, self.probe_tokens, str(self.text))
             if self.text:
                 self._remember(used)
         with progress("Probing the model", len(segmented.segments), in_bytes=False) as advance:

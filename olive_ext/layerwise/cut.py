@@ -107,9 +107,9 @@ class PartSession:
 
 
 class SegmentedGraph:
-    """A decoder's nodes by segment, as far as its logits depend on them."""
+    """A decoder's nodes by segment, as far as its logits depend on them, or with `every_output` its states too."""
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, *, every_output: bool = False) -> None:
         roles = {role_of(value.name) for value in model.graph.inputs}
         logits = next((value for value in model.graph.outputs if role_of(value.name) == "logits"), None)
         has_cache = any(state_output(value.name) for value in model.graph.inputs)
@@ -126,7 +126,7 @@ class SegmentedGraph:
         self.model, self.logits = model, logits
         self.segments: list[list[ir.Node]] = [[]]
         self._segment: dict[ir.Value, int] = dict.fromkeys((v for v in model.graph.inputs if not v.is_initializer()), 0)
-        needed, nodes = {logits}, []
+        needed, nodes = {logits, *(model.graph.outputs if every_output else ())}, []
         for node in reversed(model.graph):
             if needed.intersection(node.outputs):
                 needed.update(inputs_of(node))
@@ -198,7 +198,7 @@ class SegmentedGraph:
             elif role == "embeddings" and shape is not None:
                 feed[name] = np.zeros((1, 0, int(str(shape[2]))), value.dtype.numpy())
             elif state_output(name) and shape is not None and len(shape) > 2 and ir.Shape(shape[1:]).is_static():
-                feed[name] = np.zeros((1, *shape[1:]), value.dtype.numpy())  # type: ignore[arg-type]
+                feed[name] = np.zeros((1, *ir.Shape(shape[1:]).numpy()), value.dtype.numpy())
             elif state_output(name) and shape is not None and len(shape) == 4 and isinstance(shape[1], int):
                 feed[name] = np.zeros(
                     (1, shape[1], 0, shape[3] if isinstance(shape[3], int) else 0), value.dtype.numpy()

@@ -59,7 +59,8 @@ class Mixture:
 
         def answer(share: Share) -> np.ndarray:
             inner = self.activated(share.expert, multiply(self.first, share.expert, rows[share.tokens]))
-            return (multiply(self.second, share.expert, inner) + self._biases[1][share.expert]) * share.weights
+            product = multiply(self.second, share.expert, inner) * self.second.factor
+            return (product + self._biases[1][share.expert]) * share.weights
 
         total = np.zeros_like(rows)
         for share, found in zip(shares, each(answer, shares), strict=True):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,8 +16,10 @@ from olive_ext.weights.recipe import bands
 
 _OUTLIER = 8.0
 """No token counts for more than this many times the usual length. A model's first token can be thousands."""
-_CORRECTION = 0.3
+_CORRECTION = 0.5
 """How much of the error inherited from earlier layers a layer tries to undo. All of it would overfit."""
+_OF_STREAM = 0.5
+"""The same for the error in the residual stream, for a MatMul that adds to it."""
 _STRIP = 2048
 BAND = 1 << 24
 """The weights that are fitted at once."""
@@ -31,27 +33,43 @@ class Moments:
     hessian: gptq.Hessian | None
     drift: Any
     """The sum of dᵀx, if the exact features are known."""
+    owed: Any
+    """The sum of rᵀx, where the residual stream lacks r."""
 
     @property
     def importance(self) -> np.ndarray:
         return self.hessian.importance() if self.hessian else self.energy
 
 
-def gather_moments(
-    name: str, batches: Iterable[tuple[np.ndarray, np.ndarray | None]], algebra: Algebra, tokens: int, *, full: bool
-) -> Moments:
-    """Each batch has rows of x and of x + d. `tokens` is how many of the rows are not repeats."""
+class Batch(NamedTuple):
+    """Rows of x, of x + d and of r."""
+
+    actual: np.ndarray
+    exact: np.ndarray | None = None
+    lacking: np.ndarray | None = None
+
+
+def _within_reason(rows: Any) -> Any:
+    """The factor for each row."""
+    lengths = rows.norm(dim=1, keepdim=True)
+    return (_OUTLIER * lengths.median() / (lengths + 1e-30)).clamp(max=1)
+
+
+def gather_moments(name: str, batches: Iterable[Batch], algebra: Algebra, tokens: int, *, full: bool) -> Moments:
+    """`tokens` is how many of the rows are not repeats."""
     energy: Any = 0
-    second = drift = None
-    for actual, exact in batches:
+    second = drift = owed = None
+    for actual, exact, lacking in batches:
         x = algebra.tensor(actual)
-        lengths, width = x.norm(dim=1, keepdim=True), x.shape[1]
-        if not lengths.isfinite().all():
+        share, width = _within_reason(x), x.shape[1]
+        if not (share > 0).all():
             raise OliveExtError(f"'{name}' overflows on the calibration text. Build with float32 activations.")
-        share = (_OUTLIER * lengths.median() / (lengths + 1e-30)).clamp(max=1)
         d = (algebra.tensor(exact) - x).mul_(share).to(algebra.fast) if full and exact is not None else None
         x = x * share
         energy, x = energy + x.square().sum(0), x.to(algebra.fast)
+        if full and lacking is not None:
+            r = algebra.tensor(lacking) * share
+            owed = ((r * _within_reason(r)).to(algebra.fast).T @ x).float().add_(0 if owed is None else owed)
         if full and second is None:
             second = torch.zeros(width, width, device=algebra.device)
             drift = None if d is None else torch.zeros_like(second)
@@ -66,7 +84,7 @@ def gather_moments(
         for first in range(_STRIP, len(second), _STRIP):
             second[:first, first : first + _STRIP] = second[first : first + _STRIP, :first].T
         hessian = gptq.Hessian.of(second, gptq.damping_for(len(second), tokens), floor)
-    return Moments((energy + floor).cpu().numpy(), hessian, drift)
+    return Moments((energy + floor).cpu().numpy(), hessian, drift, owed)
 
 
 def shared_factors(group: Sequence[Rounded], moments: Moments) -> np.ndarray:
@@ -95,8 +113,9 @@ def fit(
         weights = arrays.to_float32(quantized.checked(quantized.source.read_rows(band), 1 / wide))
         if hessian and moments.drift is not None:
             target = algebra.tensor(weights)
-            target = target + _CORRECTION * hessian.solve((target.to(algebra.fast) @ moments.drift).float())
-            weights = target.cpu().numpy()
+            pull = _CORRECTION * (target.to(algebra.fast) @ moments.drift).float()
+            pull += 0 if moments.owed is None else _OF_STREAM * moments.owed[band.start : band.stop]
+            weights = (target + hessian.solve(pull)).cpu().numpy()
         codes, scales, zeros = round_to_nearest(
             weights,
             spec,

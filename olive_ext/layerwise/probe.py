@@ -24,7 +24,7 @@ from olive_ext.quant.balance import Observation, column_energy, feature_energy, 
 from olive_ext.weights import arrays
 from olive_ext.weights.recipe import PIECE, bands
 
-TOKENS = 96
+PROBE_TOKENS = 96
 MOST_THREADS = 8
 _ROUNDING = 0.006
 """The squared error of 4-bit weights in blocks of 32, as a share of their own squares."""
@@ -119,7 +119,7 @@ class _Probe:
         result = mixture.run(self.values, multiply, self.pool.map)
         level = np.full(len(x), _TINY)
         for share in mixture.shares(self.values[mixture.scores]):
-            level[share.tokens] += levels[share.expert] * np.square(share.weights[:, 0])
+            level[share.tokens] += levels[share.expert] * np.square(share.weights[:, 0] * second.factor)
         pooled, shared = columns[first][sorted(levels)].mean(0), feature_energy(x)
         self.seen[first], self.seen[second] = (pooled[None], shared[None]), (columns[second], energy)
         self.reaches(mixture.features, first, pooled, _noise_level(x, pooled, shared))

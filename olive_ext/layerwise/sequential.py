@@ -5,6 +5,7 @@ Two streams pass through the model: one through the exact weights, and one throu
 
 import shutil
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,11 @@ import torch
 
 from olive_ext.common.console import progress, say
 from olive_ext.common.files import files_under
-from olive_ext.graph.quantization.sites import Site, find_heads, sharing_input
+from olive_ext.graph.quantization.sites import Site, added_to, find_heads, sharing_input
 from olive_ext.layerwise.algebra import Algebra
 from olive_ext.layerwise.cut import SegmentedGraph
 from olive_ext.layerwise.experts import Mixture
-from olive_ext.layerwise.fitting import Moments, fit, gather_moments, shared_factors
+from olive_ext.layerwise.fitting import Batch, Moments, fit, gather_moments, shared_factors
 from olive_ext.layerwise.journal import CodesFile, Journal
 from olive_ext.layerwise.segment import Segment, input_name, looked_up, narrowed, output_name, rows_of
 from olive_ext.layerwise.spill import Spilled
@@ -31,7 +32,7 @@ _BATCH = 4
 
 class _Calibrator:
     def __init__(
-        self, chosen: Mapping[Site, Rounded], sample: Sample, methods: Collection[str], algebra: Algebra, folder: Any
+        self, chosen: Mapping[Site, Rounded], sample: Sample, methods: Collection[str], algebra: Algebra, folder: Path
     ) -> None:
         self.chosen, self.sample, self.methods, self.algebra = chosen, sample, methods, algebra
         self.files = {site: CodesFile(chosen[site], folder / f"{index}.codes") for index, site in enumerate(chosen)}
@@ -55,15 +56,21 @@ class _Calibrator:
         return torch.cat([self.algebra.tensor(piece, self.algebra.fast) for piece in pieces])
 
     def fit_group(self, group: Sequence[Site], *, corrects: bool) -> dict[Site, Iterator[np.ndarray]]:
-        name = input_name(group[0])
+        name, residual = input_name(group[0]), added_to(group[0]) if len(group) == 1 else None
 
-        def rows(streams: Sequence[Spilled]) -> np.ndarray:
-            return np.concatenate([rows_of(stream[name]) for stream in streams])
+        def batch(start: int) -> Batch:
+            def both(name: str) -> Iterator[np.ndarray]:
+                for streams in (self.actual, self.exact):
+                    yield np.concatenate([rows_of(stream[name]) for stream in streams[start : start + _BATCH]])
 
-        batches = (
-            (rows(self.actual[start:][:_BATCH]), rows(self.exact[start:][:_BATCH]) if corrects else None)
-            for start in range(0, len(self.actual), _BATCH)
-        )
+            if not corrects:
+                return Batch(next(both(name)))
+            (actual, exact), lacking = both(name), None
+            if residual and residual[0].name in self.actual[0]:
+                lacking = np.subtract(*both(residual[0].name or "")) / -residual[1]
+            return Batch(actual, exact, lacking)
+
+        batches = map(batch, range(0, len(self.actual), _BATCH))
         moments = gather_moments(name, batches, self.algebra, self.sample.own_tokens, full="gptq" in self.methods)
         factors = self.factors(group[0])
         if "awq" in self.methods and self.chosen[group[0]].input_scale:
@@ -80,7 +87,7 @@ class _Calibrator:
                 return self.algebra.product(x, self.originals(site, expert))
             idle.remove((site, expert))
             tokens = max(len(x) * self.sample.own_tokens // self.sample.windows.size, 1)
-            moments = gather_moments(site.name, [(x, None)], self.algebra, tokens, full="gptq" in self.methods)
+            moments = gather_moments(site.name, [Batch(x)], self.algebra, tokens, full="gptq" in self.methods)
             return self.algebra.product(x, self.matrix(self.fitted(site, expert, self.factors(site, expert), moments)))
 
         names = mixture.features, mixture.scores
@@ -91,7 +98,8 @@ class _Calibrator:
             self.files[site].write(site.rows_of(expert), self.chosen[site].compute(site.rows_of(expert)))
 
     def step(self, segment: Segment) -> None:
-        matmuls, rounded = [site for site in segment.dense if not site.is_embedding], {}
+        matmuls = [site for site in segment.dense if not site.is_embedding]
+        rounded: dict[Site, Any] = {}
         for group in sharing_input(matmuls):
             rounded |= {site: self.matrix(pieces) for site, pieces in self.fit_group(group, corrects=True).items()}
         for streams in (self.actual, self.exact):

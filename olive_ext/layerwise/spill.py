@@ -23,6 +23,9 @@ class Spilled(Mapping[str, np.ndarray]):
     def __getitem__(self, name: str) -> np.ndarray:
         return np.load(self.folder / f"{_key(name)}.npy")
 
+    def __contains__(self, name: object) -> bool:
+        return (self.folder / f"{_key(str(name))}.npy").is_file()
+
     def __iter__(self) -> Iterator[str]:
         return (path.stem for path in self.folder.glob("*.npy"))
 

@@ -51,7 +51,7 @@ class Layers:
         section = recorded_decoder(model)
         if section is None:
             raise OliveExtError("Only a decoder of a family with a builder can be split.")
-        self._graph, self._model = SegmentedGraph(model), model
+        self._graph, self._model = SegmentedGraph(model, every_output=True), model
         segment_of = {node: segment for segment, nodes in enumerate(self._graph.segments) for node in nodes}
         self._depth: int = section["decoder"]["num_hidden_layers"]
         outputs, self._memory = {value.name: value for value in model.graph.outputs}, spec.memory

@@ -22,10 +22,12 @@ from olive_ext.graph.quantization.rope_tables import compute_tables_at_load
 from olive_ext.graph.quantization.scaling import scaled
 from olive_ext.graph.quantization.scheme import QuantizedWeights, Scheme
 from olive_ext.graph.quantization.sites import Site, find_heads, find_sites, matches
+from olive_ext.hardware.machine import cores
 from olive_ext.layerwise.calibration import Calibration
 from olive_ext.layerwise.cut import SegmentedGraph
+from olive_ext.layerwise.probe import PROBE_TOKENS
 from olive_ext.layerwise.segment import can_run
-from olive_ext.layerwise.texts import read_text
+from olive_ext.layerwise.texts import WINDOW, read_text
 from olive_ext.providers.table import Provider
 from olive_ext.quant.balance import Observation
 from olive_ext.quant.blockwise import QuantizedWeight, Rounded
@@ -36,6 +38,10 @@ from olive_ext.weights.blob import LocalFile
 
 Bits = Literal[4, 8]
 BlockSize = Literal[16, 32, 64, 128]
+_CALIBRATION_TOKENS = 16384
+_NO_PEER = (
+    f"The 'target_size' {Q4_K_M} is known only for one decoder of a family with a builder, so all bits are as usual."
+)
 # Fused operators that take only float weights, and the optimization option that avoids each.
 _HIDING = {
     "Attention": "'use_multi_head_attention': true",
@@ -69,7 +75,7 @@ def _summary(graphs: Collection[ir.Model], weights: Collection[QuantizedWeight])
     for kind in sorted({node.op_type for node in nodes}.intersection(_HIDING)):
         yield f"The weights inside {kind} nodes stay in floats. To quantize them, optimize with {_HIDING[kind]}."
     if floats := [node.name or "unnamed" for node in nodes if operator_of(node) == MOE]:
-        yield f"The experts of {some(floats, 3)} stay in floats: they are excluded, or 16 does not divide their widths."
+        yield f"The experts of {some(floats, 3)} stay in floats: they are excluded, or no block suits their widths."
 
 
 class StreamingQuantization(Transform):
@@ -114,7 +120,9 @@ class StreamingQuantization(Transform):
     calibration_data: str | None = Field(
         default=None, description="A text or .jsonl file, instead of the shipped text."
     )
-    calibration_tokens: int = Field(default=16384, ge=1, le=1 << 21, description="The most tokens to calibrate on.")
+    calibration_tokens: int = Field(
+        default=_CALIBRATION_TOKENS, ge=1, le=1 << 21, description="The most tokens to calibrate on."
+    )
     calibration_device: Literal["auto", "cpu", "cuda"] = Field(
         default="auto", description="Where torch does the algebra."
     )
@@ -239,7 +247,7 @@ class StreamingQuantization(Transform):
         """The graph, if it is to be run."""
         insists = self.calibration or self.eight_bit_share or self.target_size not in (None, Q4_K_M)
         coarse = any(isinstance(quantized, Rounded) and quantized.spec.bits == 4 for quantized in usual.values())
-        if not (insists or (self.probe and coarse and len(lazy_model.graphs) == 1)):
+        if not (insists or (self.probe and (coarse or self.target_size) and len(lazy_model.graphs) == 1)):
             return None
         try:
             return SegmentedGraph(graph)
@@ -248,42 +256,57 @@ class StreamingQuantization(Transform):
                 raise
             return None
 
-    def _decided(
-        self, lazy_model: LazyModel, graph: ir.Model, usual: QuantizedWeights, scheme: Scheme, context: Context
-    ) -> QuantizedWeights:
-        """While only sizes are wanted, the model is not run, and the result is a stand-in of the same size."""
-        segmented, heads = self._segmented(lazy_model, graph, usual), find_heads(graph)
-        tops = [site for site in usual if site.node in heads]
-        if segmented is None:
-            return scaled(usual, {}, tops, scheme)
-        rounded = [site for site in usual if isinstance(usual[site], Rounded) and can_run(site)]
+    def _job(self, lazy_model: LazyModel, graph: ir.Model, layers: Collection[Site], context: Context) -> Calibration:
         text = Path(self.calibration_data).expanduser() if self.calibration_data else None
         if text:
             read_text(text, self.calibration_tokens)
             context.files.append(LocalFile(text))
         if self.calibration:
             require_package("torch", "Calibration")
-            if all(site.is_embedding or site in tops for site in rounded):
+            if not layers:
                 raise OliveExtError("There is nothing to calibrate: no layer has a MatMul with float weights.")
             if "awq" in self.calibration and self.bits == 8 and not self.target_size:
                 raise OliveExtError("'awq' in 'calibration' has no effect: it scales only 4-bit weights. Remove it.")
-        tokenizer, threads = lazy_model.companions.get("tokenizer.json"), self.threads or context.cores
-        job = Calibration(
-            graph, tokenizer, self.calibration, text, self.calibration_tokens, self.calibration_device, threads
+        asked = self.calibration or text or self.calibration_tokens != _CALIBRATION_TOKENS
+        return Calibration(
+            graph,
+            lazy_model.companions.get("tokenizer.json"),
+            self.calibration,
+            text,
+            self.calibration_tokens,
+            self.calibration_device,
+            self.threads or cores(),
+            min(self.calibration_tokens, WINDOW) if asked else PROBE_TOKENS,
         )
+
+    def _decided(
+        self, lazy_model: LazyModel, graph: ir.Model, usual: QuantizedWeights, scheme: Scheme, context: Context
+    ) -> QuantizedWeights:
+        """While only sizes are wanted, the model is not run, and the result is a stand-in of the same size."""
+        segmented, last = self._segmented(lazy_model, graph, usual), find_heads(graph)
+        heads = [site for site in usual if site.node in last]
+        if self.target_size == Q4_K_M and not (recorded_decoder(graph) and len(lazy_model.graphs) == 1):
+            context.notes += [] if _NO_PEER in context.notes else [_NO_PEER]
+            target = None
+        else:
+            target = self.target_size
+        rounded = [site for site in usual if isinstance(usual[site], Rounded) and can_run(site)]
+        job = self._job(lazy_model, graph, [s for s in rounded if not (s.is_embedding or s in heads)], context)
         seen: dict[Site, Observation] = {}
-        if context.work is None:
-            context.memory, context.disk = job.needs(usual)
-        elif self.probe:
+        if segmented and context.work is None:
+            (context.memory, context.disk), context.seconds = job.needs(usual), job.seconds(rounded)
+        elif segmented and context.work and self.probe:
             try:
                 seen = job.observe(segmented, context.work)
             except Unscorable as error:
                 context.notes.append(f"The model is quantized from its weights alone, and so less well. {error}")
-        sizer = Sizer(self.target_size, self.eight_bit_share, bool(self.head_bits), bool(self.embedding_bits))
+        sizer = Sizer(target, self.eight_bit_share, bool(self.head_bits), bool(self.embedding_bits))
         others = sum(companion.size for companion in lazy_model.companions.values())
         specs = sizer.specs(graph, usual, rounded, {site: seen[site].cost for site in seen}, scheme, others)
-        chosen = scaled(usual | {site: scheme.rounded(site, spec) for site, spec in specs.items()}, seen, tops, scheme)
-        if self.calibration and context.work is not None:
-            return chosen | job.run(segmented, {site: chosen[site] for site in rounded}, context.work)  # type: ignore[misc]
+        chosen = scaled(usual | {site: scheme.rounded(site, spec) for site, spec in specs.items()}, seen, heads, scheme)
+        if segmented and self.calibration and context.work:
+            return chosen | job.run(
+                segmented, {s: q for s in rounded if isinstance(q := chosen[s], Rounded)}, context.work
+            )
         context.disk += sum(chosen[site].nbytes for site in rounded) if self.calibration else 0
         return chosen

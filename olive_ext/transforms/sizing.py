@@ -65,7 +65,7 @@ class Sizer:
             options = mixer.usual_or_eight([s for s in sites if s not in tables and usual[s].spec.bits == 4])
             low, high = (sum(mixer.nbytes(group[index]) for group in options) for index in (0, 1))
             return mixer.choose(options, low + int(self.eight_bit_share * (high - low)))
-        if not self.target or (self.target == Q4_K_M and not built):
+        if not self.target:
             return {}
 
         def is_fixed(site: Site) -> bool:

@@ -9,7 +9,9 @@ import numpy as np
 from numba import njit, types
 from numba.extending import intrinsic
 
-kernel = njit(nogil=True, cache=True, error_model="numpy")
+from olive_ext.weights.native import Kernel
+
+kernel = Kernel
 _inlined = njit(inline="always")
 u32, f32 = np.uint32, np.float32
 

@@ -20,7 +20,7 @@ from olive_ext.workflow.run import builder_for
 from support import checkpoints, decoding
 from support.workflows import CONVERT, HALF, OPTIMIZE, QUANTIZE, build, contents, document, run, workflow_of
 
-ALL = QUANTIZE | {"calibration": ["awq", "clip", "gptq"], "calibration_tokens": 1024}
+ALL = QUANTIZE | {"calibration": ["awq", "clip", "gptq"], "calibration_tokens": 1024, "threads": 1}
 
 
 @pytest.fixture(scope="module")

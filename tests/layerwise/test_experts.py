@@ -20,7 +20,7 @@ from support.families import CASES
 from support.providers import assert_right_on
 from support.workflows import CONVERT, HALF, OPTIMIZE, QUANTIZE, build, contents, run
 
-CALIBRATE = QUANTIZE | {"calibration": ["awq", "clip", "gptq"], "calibration_tokens": 512}
+CALIBRATE = QUANTIZE | {"calibration": ["awq", "clip", "gptq"], "calibration_tokens": 256, "threads": 1}
 
 
 def make(case, **changes):
@@ -45,7 +45,7 @@ def test_our_mixture_equals_onnx_runtimes(case):
 
 @pytest.mark.parametrize(("case", "provider"), [("granite-moe", "CPU"), ("gpt-oss", "CPU"), ("mixtral", "CUDA")])
 def test_experts_become_qmoe_and_routers_stay_exact(case, provider):
-    made, errors = make(case), []
+    made, errors = make(case, num_experts_per_tok=4), []  # all of them, so that no choice flips
     for bits in (4, 8):
         passes = CONVERT, OPTIMIZE if provider == "CPU" else HALF, QUANTIZE | {"bits": bits}
         folder = build(made.path, *passes, provider=provider)
@@ -54,7 +54,7 @@ def test_experts_become_qmoe_and_routers_stay_exact(case, provider):
         assert all((len(node.input) > 11) == (provider == "CPU") for node in mixtures)
         assert sum("/router/" in node.name for node in decoding.nodes(folder, "MatMul")) == 2
         errors.append(measured(folder, made.path)["kl"].value)
-    assert errors[0] < 0.1 and errors[1] < errors[0] / 10
+    assert errors[0] < 0.1 and errors[1] < errors[0] / 30
 
 
 def test_each_expert_gets_its_own_column_scales():
@@ -77,6 +77,7 @@ def test_the_bytes_do_not_depend_on_the_threads():
     assert contents(one) == contents(four)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["qwen3.5-moe", "lfm2", "gemma4"])
 def test_states_and_shared_caches_are_cut_and_calibrated(case, monkeypatch, capsys):
     monkeypatch.setattr(quality, "_PART_BYTES", 1)

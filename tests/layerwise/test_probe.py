@@ -2,14 +2,19 @@
 
 import numpy as np
 import pytest
+from onnxruntime import get_available_providers
 from test_quality import measured
 
 from olive_ext.errors import Unscorable
 from olive_ext.graph.quantization import mixing, rope_tables
+from olive_ext.hardware.devices import gpus_for
+from olive_ext.hardware.webgpu import has_plugin
 from olive_ext.layerwise import probe
+from olive_ext.providers.table import DIRECTML, WEBGPU
 from olive_ext.workflow.forecast import run_preflight
 from olive_ext.workflow.run import builder_for
 from support import checkpoints, decoding
+from support.providers import assert_right_on
 from support.workflows import CONVERT, HALF, OPTIMIZE, QUANTIZE, build, run, workflow_of
 
 WIDE = {"hidden_size": 256, "intermediate_size": 768}
@@ -66,14 +71,19 @@ def test_the_default_stays_within_q4_k_m_and_the_preflight_knows_its_size(workfl
     assert 0.93 * peer < size <= peer and size == pytest.approx(planned, rel=0.03)
 
 
-@pytest.mark.parametrize(("provider", "tied"), [("CPU", True), ("Dml", True), ("WebGpu", True), ("CPU", False)])
-def test_a_refined_head_is_all_but_exact_for_its_first_and_last_tokens(provider, tied, monkeypatch):
+@pytest.fixture
+def refined_head(monkeypatch):
+    """Half of a small model's 320 tokens."""
     options = mixing.Mixer._of_table
     monkeypatch.setattr(
         mixing.Mixer,
         "_of_table",
         lambda self, sites: [s for s in options(self, sites) if s[sites[-1]].refined == 160][:1],
     )
+
+
+@pytest.mark.parametrize(("provider", "tied"), [("CPU", True), ("Dml", True), ("WebGpu", True), ("CPU", False)])
+def test_a_refined_head_is_all_but_exact_for_its_first_and_last_tokens(provider, tied, refined_head):
     made = checkpoints.make("source", "llama", tie_word_embeddings=tied)
     only = {"nodes_to_include": ["/lm_head/*", *["*embed_tokens*"] * tied], "target_size": "same", "accuracy_level": 0}
     folder = build(made.path, CONVERT, OPTIMIZE if provider == "CPU" else HALF, QUANTIZE | only, provider=provider)
@@ -105,3 +115,16 @@ def test_rotary_tables_that_are_computed_at_load_equal_the_stored_ones(monkeypat
     stored = build(made.path, *passes, output="stored")
     assert decoding.weight_bytes(stored) - decoding.weight_bytes(computed) >= 1 << 22
     assert decoding.error(decoding.onnx_logits(computed, ids), decoding.onnx_logits(stored, ids)) < 1e-2
+
+
+@pytest.mark.parametrize("provider", [DIRECTML, WEBGPU], ids=lambda provider: provider.kind)
+def test_a_mixed_model_with_a_refined_head_is_right_on_the_gpu(provider, refined_head, monkeypatch):
+    if not (has_plugin() if provider is WEBGPU else "DmlExecutionProvider" in get_available_providers()):
+        pytest.skip(f"needs {provider.title}")
+    if not gpus_for(provider):
+        pytest.skip("needs a GPU")
+    monkeypatch.setattr(rope_tables, "MIB", 0)
+    made = checkpoints.make("source", "qwen2", tie_word_embeddings=True, hidden_size=256, num_attention_heads=2)
+    wide = ["*.0/*/v_proj/*", "*.0/*/o_proj/*", "*.1/*/k_proj/*", "*.1/*/up_proj/*"]
+    passes = CONVERT, HALF, QUANTIZE | {"eight_bit_nodes": wide, "target_size": "same"}
+    assert_right_on(provider.kind, build(made.path, *passes, provider=provider.name.removesuffix("ExecutionProvider")))

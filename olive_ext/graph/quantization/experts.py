@@ -42,14 +42,15 @@ def _takes_accuracy_level() -> bool:
 
 
 def quantized_experts(e: Emitter, first: Stack, second: Stack, scheme: Scheme) -> Value:
-    (site, gate_up), down = first, second[1]
+    (site, gate_up), (down_site, down) = first, second
     node, x, provider = site.node, site.operand, scheme.provider
     if gate_up.input_scale:
         x = e("Mul", x, e.weight(f"{site.name}_input_scale", gate_up.input_scale))
     if down.input_scale:
         gate_up = Rescaled(gate_up.source, gate_up.spec, gate_up, _OnUpRows(down.input_scale))
+    down = Rescaled(down.source, down.spec, down, factor=down_site.factor)
     inputs, zeros = [x, node.inputs[1]], []
-    for own, quantized in ((site, gate_up), second):
+    for own, quantized in ((site, gate_up), (down_site, down)):
         count = 2 if scheme.is_symmetric(own) else 3
         names = (f"{own.name}_{suffix}" for suffix in (f"Q{quantized.spec.bits}", "scales", "zero_points")[:count])
         codes, scales, *points = (

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from olive_ext.graph.emit import Emitter, recipe_of, sole_maker
-from olive_ext.graph.quantization.sites import Site
+from olive_ext.graph.quantization.sites import Site, factor_of
 from olive_ext.quant.blockwise import QuantizedWeight, Rescaled
 from olive_ext.quant.prequantized import Repacked
 from olive_ext.weights.recipe import InMemory
@@ -31,16 +31,10 @@ def _readers_of_norm(site: Site, by_node: dict[ir.Node, Site]) -> list[Site]:
     return [reader for reader in readers if reader] if plain and all(readers) else []
 
 
-def _factor(node: ir.Node | None) -> float | None:
-    """What a Mul by a single number multiplies by."""
-    tensor = node.inputs[1].const_value if node and node.op_type == "Mul" and node.inputs[1] is not None else None
-    return float(tensor.numpy()) if tensor is not None and not len(tensor.shape) else None
-
-
 def _feeder(x: ir.Value | None, by_node: dict[ir.Node, Site]) -> Site | None:
     """The MatMul by whose result `x` has just been multiplied."""
     maker = sole_maker(x)
-    if maker and _factor(maker):
+    if maker and factor_of(maker):
         return _feeder(maker.inputs[0], by_node)
     feeder = sole_maker(maker.inputs[1]) if maker and maker.op_type == "Mul" else None
     return by_node.get(feeder) if feeder else None
@@ -57,7 +51,7 @@ def _fold_factors(quantized_weights: dict[Site, QuantizedWeight], site: Site) ->
     before = sole_maker(site.node.inputs[0])
     after = result.consumers()[0] if len(result.uses()) == 1 and not result.is_graph_output() else None
     for node in (before, after):
-        if node and (number := _factor(node)) and 0 < number < 1 and not node.outputs[0].is_graph_output():
+        if node and (number := factor_of(node)) and 0 < number < 1 and not node.outputs[0].is_graph_output():
             assert node.inputs[0] is not None and node.graph is not None
             factor *= number
             node.outputs[0].replace_all_uses_with(node.inputs[0])

@@ -42,11 +42,11 @@ class Mixer:
         )
 
     def _blocks(self, sites: Sequence[Site]) -> list[int]:
-        shortest = min(self.scheme.block, 32) if sites[0].is_expert else self.scheme.shortest_block
-        dividing = [size for size in BLOCK_SIZES if size >= shortest and not any(s.matrix.width % size for s in sites)]
-        return sorted(
-            {*dividing, self.usual[sites[0]].spec.block} if sites[0].is_expert else {*dividing, self.scheme.block}
-        )
+        if sites[0].is_expert:
+            usual = self.usual[sites[0]].spec.block
+            return [size for size in self.scheme.expert_blocks(sites[0]) if size >= min(usual, 32)]
+        whole = (size for size in BLOCK_SIZES if not any(site.matrix.width % size for site in sites))
+        return sorted({self.scheme.block, *(size for size in whole if size >= self.scheme.shortest_block)})
 
     def _four(self, site: Site, block: int) -> QuantSpec:
         return self.scheme.spec(site, 4, min(block, self.scheme.longest_block(site) or block))
@@ -66,8 +66,12 @@ class Mixer:
         """MatMuls of one input keep one block, so that they can be packed. The most sensitive get 8 bits first."""
         ranked = sorted(sites, key=lambda s: (self.usual[s].spec.bits != 8, -self.cost(s) / s.matrix.size))
         fixed = sum(self.usual[site].spec.bits == 8 for site in sites)
+        if any(map(self.scheme.in_fused_mlp, sites)):  # whose one kernel takes nothing else
+            yield {site: self.usual[site].spec for site in sites}
+            return
         yield {site: self._eight(site, sites) for site in sites}
-        for count in range(fixed, 1 if sites[0].is_expert else len(sites)):
+        stays_whole = sites[0].is_expert or (self.scheme.provider.fused_mlp and not fixed)
+        for count in range(fixed, 1 if stays_whole else len(sites)):
             for block in self._blocks(sites):
                 specs = {site: self._four(site, block) for site in sites}
                 for site in ranked[:count]:
@@ -93,15 +97,13 @@ class Mixer:
         ]
 
     def _harm(self, specs: Specs, launch: float) -> float:
-        provider = self.scheme.provider
         harm = sum(self.cost(site) * _error(spec, site.matrix.height) for site, spec in specs.items())
         if not self.costs:
             return harm
         kinds = {(spec.bits == 8 and not spec.planes, spec.block) for spec in specs.values()}
         launches = len(kinds) - 1 + sum(spec.planes + bool(spec.refined) for spec in specs.values())
-        if provider.fused_mlp:  # where a group that is not alike also loses its fused kernel
-            launches *= 8
-            harm *= _SLOW if any(spec.bits == 4 and spec.block != 32 for spec in specs.values()) else 1
+        if self.scheme.provider.fused_mlp and any(spec.bits == 4 and spec.block != 32 for spec in specs.values()):
+            harm *= _SLOW
         return harm + launches * launch
 
     def choose(self, options: Sequence[Sequence[Specs]], budget: int) -> Specs:

@@ -19,7 +19,7 @@ def q4_k_m_bytes(sites: Collection[Site], heads: Collection[Site], depth: int) -
 
     def is_favoured(site: Site) -> bool:
         layer = re.search(r"/layers\.(\d+)/", site.node.name or "")
-        kind = site.is_second if site.is_expert else matches(site.node, ["*/v_proj/*", "*/mlp/down_proj/*"])
+        kind = site.is_second if site.is_expert else matches(site.node, ["*/v_proj/*", "*/down_proj/*"])
         return site in heads or bool(layer and kind and gets_more_bits(int(layer[1]), depth))
 
     def bits(site: Site) -> float:

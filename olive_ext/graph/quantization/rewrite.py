@@ -56,6 +56,17 @@ class _Quantizer:
 
         return dataclasses.replace(site, name=f"{site.name}_refinement"), *self.e.shared(quantized, make)
 
+    def added_at_ends(self, product: Value, extra: Value, quantized: QuantizedWeight) -> Value:
+        e, (low, high) = self.e, quantized.spec.refined_rows(quantized.source.height)
+        (first, middle, last), (to_first, to_last, _) = (
+            e.node("Split", whole, widths, outputs=(True,) * 3, axis=-1).outputs
+            for whole, widths in (
+                (product, [len(low), high.start - low.stop, len(high)]),
+                (extra, [len(low), len(high), 1]),
+            )
+        )
+        return e("Concat", e("Add", first, to_first), middle, e("Add", last, to_last), axis=-1)
+
     def product(self, site: Site, quantized: QuantizedWeight, x: Value) -> Value:
         node, spec, e, width = site.node, quantized.spec, self.e, quantized.source.width
         blocks = self.scheme.padded_blocks(spec)
@@ -89,7 +100,11 @@ class _Quantizer:
         product = self.product(site, quantized, x)
         if spec.refined:
             twin, second, places = self.refinement(site, quantized)
-            product = e("Add", product, e("Gather", self.product(twin, second, x), places, axis=-1))
+            extra = self.product(twin, second, x)
+            if self.scheme.provider.is_gpu:
+                product = e("Add", product, e("Gather", extra, places, axis=-1))
+            else:  # where that Gather would copy number by number
+                product = self.added_at_ends(product, extra, quantized)
 
         def times(value: Value | None, attribute: str) -> Value | None:
             factor = node.attributes.get_float(attribute, 1.0)
@@ -136,9 +151,10 @@ class _Quantizer:
             return e("Sub", e("Reshape", unpacked(e("Gather", codes, flat)), [*lead, blocks, spec.block]), zeros)
 
         *upper, last = self.tensors(site.name, quantized, blocks)
-        if kept and bits == 8:  # with a block in each row, the codes are shared with the head as they are
-            per_block = (e("Reshape", value, [0, -1, 1]) for value in last[1:])
-            settings = {"bits": 8, "block_size": spec.block, "quantize_axis": 2}
+        implied = self.scheme.is_symmetric(site) and not isinstance(quantized, Repacked)
+        if kept and (bits == 8 or implied):  # with a block in each row, the codes are shared with the head as they are
+            per_block = (e("Reshape", value, [0, -1, 1]) for value in last[1 : 2 if implied else 3])
+            settings = {"bits": bits, "block_size": spec.block, "quantize_axis": 2}
             rows = e(f"{MICROSOFT}::GatherBlockQuantized", last[0], flat, *per_block, **settings)
             return first(width, e("Reshape", rows, [*lead, -1]), blocks * spec.block)
         total = steps(*last)

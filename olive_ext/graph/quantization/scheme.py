@@ -58,22 +58,25 @@ class Scheme:
     def wants_eight_bits(self, site: Site) -> bool:
         return matches(site.node, self.eight_bit_nodes)
 
-    def is_symmetric(self, site: Site) -> bool:
-        """A provider's one kernel for a gated MLP takes no zero points."""
-        if site.is_expert:  # WebGPU's QMoE takes none either
-            return self.symmetric or self.provider.is_gpu
-        return self.symmetric or (self.provider.fused_mlp and matches(site.node, ["*/gate_proj/*", "*/up_proj/*"]))
+    def in_fused_mlp(self, site: Site) -> bool:
+        return self.provider.fused_mlp and matches(site.node, ["*/gate_proj/*", "*/up_proj/*"])
 
-    def _expert_block(self, site: Site) -> int:
-        """One for both matrices, which it must divide."""
+    def is_symmetric(self, site: Site) -> bool:
+        """A GPU's fast kernels for experts, for a gated MLP and for looking up 4-bit rows take no zero points."""
+        is_table = site.is_embedding or matches(site.node, ["/lm_head/*"])
+        gathered = self.provider.gathers_blocks and self.decodes and is_table
+        return self.symmetric or (site.is_expert and self.provider.is_gpu) or self.in_fused_mlp(site) or gathered
+
+    def expert_blocks(self, site: Site) -> list[int]:
+        """Those that divide both matrices' rows. ONNX Runtime 1.24 miscomputes a row that is a single block."""
         widths = site.matrix.width, len(site.rows_of(0)) // (1 if site.is_second else 2)
-        most = max(self.block, self.longest_block(site) or 0)
-        return max(size for size in BLOCK_SIZES if size <= most and not math.gcd(*widths) % size)
+        return [size for size in BLOCK_SIZES if not math.gcd(*widths) % size and size < min(widths)]
 
     def usual_spec(self, site: Site, bits: int) -> QuantSpec:
         """8 bits among 4-bit tensors are exact enough in long blocks, unless activations are rounded by block too."""
         if site.is_expert:
-            return self.spec(site, bits, self._expert_block(site))
+            most = max(self.block, self.longest_block(site) or 0)
+            return self.spec(site, bits, max(size for size in self.expert_blocks(site) if size <= most))
         long = bits > self.bits and self.accuracy_level != _INT8_ACTIVATIONS
         most = self.longest_block(site) or (BLOCK_SIZES[-1] if long else 0)
         dividing = (size for size in BLOCK_SIZES if size <= most and not site.matrix.width % size)
@@ -95,7 +98,7 @@ class Scheme:
         depth = built["decoder"]["num_hidden_layers"] if built else 0
         last_mlp = tuple(f"/model/layers.{depth - 1}/mlp/{name}_proj/" for name in ("up", "down") if depth >= _DEEP)
         heads, tables = [s for s in sites if s.node in last_matmuls], [s for s in sites if s.is_embedding]
-        largest = max((site.matrix.size for site in tables), default=0)
+        largest = max((site.matrix.height for site in tables), default=0)
 
         def is_tied(head: Site, table: Site) -> bool:
             # The builder has given a tied pair one recipe; an exporter may have stored it twice.
@@ -111,7 +114,7 @@ class Scheme:
                 return self.head_bits
             if site.is_embedding:
                 # Tables of positions and segments are small, and an error in them reaches every token.
-                return self.embedding_bits if site.matrix.size == largest else 8
+                return self.embedding_bits if site.matrix.height == largest else 8
             return max(self.bits, self.last_mlp_bits) if (site.node.name or "").startswith(last_mlp) else self.bits
 
         own = {site: self._quantized(site, bits_for(site)) for site in sites if site not in ties}

@@ -14,7 +14,7 @@ from olive_ext.graph.types import FLOATS
 from olive_ext.quant.blockwise import BLOCK_SIZES
 from olive_ext.weights.layout import reshaped, transposed
 from olive_ext.weights.recipe import Recipe
-from olive_ext.weights.values import Finite, uncast
+from olive_ext.weights.values import Affine, Finite, uncast
 
 _MATMULS = ("MatMul", "Gemm", f"{MICROSOFT}::FusedMatMul")
 _FIRST, _SECOND = 2, 4
@@ -35,6 +35,8 @@ class Site:
     slot: int = 0
     """For experts, the node's input that holds the stack. The matrix is theirs, one below the other."""
     experts: int = 1
+    factor: float = 1.0
+    """What the stack is multiplied by, which the scales take over."""
 
     def __hash__(self) -> int:
         return hash((self.node, self.slot))
@@ -77,6 +79,27 @@ def sharing_input(sites: Iterable[Site], *, whole_experts: bool = False) -> list
         key = (site.node, whole_experts or site.slot) if site.is_expert else site.operand
         groups.setdefault(key, []).append(site)
     return list(groups.values())
+
+
+def factor_of(node: ir.Node | None) -> float | None:
+    """What a Mul by a single number multiplies by."""
+    tensor = node.inputs[1].const_value if node and node.op_type == "Mul" and node.inputs[1] is not None else None
+    return float(tensor.numpy()) if tensor is not None and not len(tensor.shape) else None
+
+
+def added_to(site: Site) -> tuple[ir.Value, float] | None:
+    """The residual stream that the site's result is added to, and its factor in that sum."""
+    value, factor = site.node.outputs[0], 1.0
+    while len(value.uses()) == 1:
+        ((node, index),) = value.uses()
+        other = node.inputs[1 - index] if index < 2 and len(node.inputs) > 1 else None
+        adds = node.op_type == "Add" or node.op_type.startswith("Skip")
+        if adds and other is not None and not other.is_initializer():
+            return other, factor
+        if node.op_type not in ("Add", "Cast") and not factor_of(node):
+            break
+        value, factor = node.outputs[0], factor * (factor_of(node) or 1)
+    return None
 
 
 def matches(node: ir.Node, patterns: Iterable[str]) -> bool:
@@ -128,9 +151,13 @@ def _expert_sites(node: ir.Node) -> list[Site]:
     sites = []
     for slot in (_FIRST, _SECOND) if node.attributes.get_int("swiglu_fusion") == 1 else ():
         value = node.inputs[slot]
-        if value is not None and value.dtype and (stack := recipe_of(value)) and not stack.width % BLOCK_SIZES[0]:
-            matrix = reshaped(_raw(stack), (stack.height, stack.width))
-            sites.append(Site(node, value.name or "", matrix, value.dtype, slot=slot, experts=stack.shape[0]))
+        stack, shortest = recipe_of(value), BLOCK_SIZES[0]
+        if value is not None and value.dtype and stack and stack.width > shortest and not stack.width % shortest:
+            raw, factor = _raw(stack), 1.0
+            if slot == _SECOND and isinstance(raw, Affine) and not raw.shift:
+                factor, raw = raw.scale, _raw(raw.source)
+            matrix = reshaped(raw, (stack.height, stack.width))
+            sites.append(Site(node, value.name or "", matrix, value.dtype, 2, slot, stack.shape[0], factor))
     return sites if len(sites) == 2 else []
 
 
