@@ -17,6 +17,7 @@ from olive_ext.graph.quantization.sites import Site, find_sites, sharing_input
 from olive_ext.hardware.processor import has_bfloat16, operations_per_second
 from olive_ext.layerwise import probe, texts
 from olive_ext.layerwise.cut import SegmentedGraph
+from olive_ext.layerwise.journal import Journal, SavedProbe
 from olive_ext.quant.balance import Observation
 from olive_ext.quant.blockwise import QuantizedWeight, Rounded
 
@@ -27,6 +28,10 @@ _PER_WEIGHT, _PER_FEATURE, _BFLOAT16_GAIN = 8000, 12000, 3
 """Fitted to timed runs: what else is done for a weight, and for a token's feature, in a MatMul's operations."""
 _TOKENIZER = 10
 """What a loaded tokenizer takes, over the size of its file."""
+
+
+def _observed_bytes(site: Site) -> int:
+    return (site.experts * (4 + int(site.dtype.itemsize)) if site.is_second else 16) * site.matrix.width
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ class Calibration:
         """The memory that the run adds to the process, and its disk beside the codes."""
         widest = max(site.matrix.width for site in sites)
         probing = _RUNTIME + min(self.threads, probe.MOST_THREADS) * (12 * 128 + 16 * self.probe_tokens) * widest
-        probing += 40 * self.probe_tokens * widest + 16 * sum(site.experts * site.matrix.width for site in sites)
+        probing += 40 * self.probe_tokens * widest + sum(map(_observed_bytes, sites))
         probing += _TOKENIZER * (self.tokenizer.size if self.tokenizer else 0)
         if not self.methods:
             return probing, 0
@@ -85,8 +90,8 @@ class Calibration:
 
     def observe(self, segmented: SegmentedGraph, folder: Path) -> dict[Site, Observation]:
         """Raises Unscorable if the model cannot be run here."""
-        tables = (site.matrix.height for site in find_sites(self.model) if site.is_embedding)
-        vocabulary = max(tables, default=1 << 8)
+        sites = find_sites(self.model)
+        vocabulary = max((site.matrix.height for site in sites if site.is_embedding), default=1 << 8)
         if self.tokenizer is None and not self.text:
             ids = texts.frequent_tokens(vocabulary, self.probe_tokens, np.random.default_rng(0))
         else:
@@ -94,14 +99,17 @@ class Calibration:
             ids, used = self._encoder(folder).opening(text, self.probe_tokens, str(self.text))
             if self.text:
                 self._remember(used)
-        with progress("Probing the model", len(segmented.segments), in_bytes=False) as advance:
-            return probe.probe(segmented, ids % vocabulary, self.threads, advance)
+        saved = SavedProbe(folder, sites)
+        if (seen := saved.load()) is None:
+            with progress("Probing the model", len(segmented.segments), in_bytes=False) as advance:
+                seen = probe.probe(segmented, ids % vocabulary, self.threads, advance)
+            saved.save(seen)
+        return seen
 
     def run(
         self, segmented: SegmentedGraph, chosen: Mapping[Site, Rounded], folder: Path
     ) -> dict[Site, QuantizedWeight]:
         from olive_ext.layerwise.algebra import Algebra
-        from olive_ext.layerwise.journal import Journal
         from olive_ext.layerwise.sequential import calibrate
 
         path = self.text or texts.CALIBRATION_TEXT

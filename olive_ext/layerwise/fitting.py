@@ -16,9 +16,9 @@ from olive_ext.weights.recipe import bands
 
 _OUTLIER = 8.0
 """No token counts for more than this many times the usual length. A model's first token can be thousands."""
-_CORRECTION = 0.5
+_CORRECTION = 0.3
 """How much of the error inherited from earlier layers a layer tries to undo. All of it would overfit."""
-_OF_STREAM = 0.5
+_OF_STREAM = 0.25
 """The same for the error in the residual stream, for a MatMul that adds to it."""
 _STRIP = 2048
 BAND = 1 << 24

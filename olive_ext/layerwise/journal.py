@@ -1,14 +1,19 @@
-"""What a calibration has finished, as files in its work folder."""
+"""What a probe or a calibration has finished, as files in its work folder."""
 
 import json
-from collections.abc import Collection
+import zipfile
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from olive_ext.common.files import content_digest, write_atomically
+from olive_ext.graph.quantization.sites import Site
+from olive_ext.quant.balance import Observation
 from olive_ext.quant.blockwise import Finished, QuantizedWeight
+from olive_ext.weights import arrays
 from olive_ext.weights.blob import LocalFile
 from olive_ext.weights.recipe import Recipe, Stored
 
@@ -32,6 +37,36 @@ class Journal:
         digests = {name: known.get(name) or content_digest(self.folder / name) for name in files}
         self.state |= changes | {"files": digests}
         write_atomically(self._path, json.dumps(self.state).encode())
+
+
+class SavedProbe:
+    """It spares a resumed build the first of its two reads, which may be a download."""
+
+    def __init__(self, folder: Path, sites: Sequence[Site]) -> None:
+        names = xxhash.xxh3_64_hexdigest(json.dumps([site.name for site in sites]).encode())
+        self._sites, self._path = sites, folder / f"probe-{names}.npz"
+
+    def save(self, seen: Mapping[Site, Observation]) -> None:
+        entries: dict[str, Any] = {}
+        for index, found in ((index, seen[site]) for index, site in enumerate(self._sites) if site in seen):
+            entries[f"vectors{index}"] = arrays.bits_of(np.stack([found.columns, found.energy]))
+            entries[f"cost{index}"] = found.cost
+        np.savez(partial := self._path.with_name("partial.npz"), **entries)
+        partial.replace(self._path)
+
+    def load(self) -> dict[Site, Observation] | None:
+        """None unless it is whole, which the archive's checksums tell."""
+        seen = {}
+        try:
+            with self._path.open("rb") as file, np.lib.npyio.NpzFile(file) as entries:
+                for index, site in enumerate(self._sites):
+                    if f"cost{index}" in entries:
+                        bits = entries[f"vectors{index}"]
+                        columns, energy = bits.view(arrays.BFLOAT16 if bits.itemsize == 2 else arrays.FLOAT32)
+                        seen[site] = Observation(columns, energy, float(entries[f"cost{index}"]))
+        except (OSError, zipfile.BadZipFile):
+            return None
+        return seen
 
 
 class CodesFile:

@@ -89,7 +89,8 @@ class _Probe:
         given = self.values[input_name(site)]
         if site.is_embedding:
             found = looked_up(site.matrix, given)
-            self.seen[site] = np.ones((1, site.matrix.width)), np.ones((1, site.matrix.width))
+            alike = np.ones((1, site.matrix.width), np.float32)
+            self.seen[site] = alike, alike
             return found, _ROUNDING * np.square(rows_of(found)).mean(1) + _TINY
         x, product = rows_of(given), None
         if site.node in self.heads:
@@ -121,7 +122,8 @@ class _Probe:
         for share in mixture.shares(self.values[mixture.scores]):
             level[share.tokens] += levels[share.expert] * np.square(share.weights[:, 0] * second.factor)
         pooled, shared = columns[first][sorted(levels)].mean(0), feature_energy(x)
-        self.seen[first], self.seen[second] = (pooled[None], shared[None]), (columns[second], energy)
+        self.seen[first] = pooled[None], shared[None]
+        self.seen[second] = columns[second].astype(arrays.BFLOAT16), energy.astype(arrays.BFLOAT16)  # they are many
         self.reaches(mixture.features, first, pooled, _noise_level(x, pooled, shared))
         self.gains[first].append((second, 1.5))
         self.sources_in_order.append(first)

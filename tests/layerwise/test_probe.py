@@ -1,5 +1,7 @@
 """The probe, and how a target size is spent."""
 
+from unittest.mock import DEFAULT, patch
+
 import numpy as np
 import pytest
 from onnxruntime import get_available_providers
@@ -11,11 +13,13 @@ from olive_ext.hardware.devices import gpus_for
 from olive_ext.hardware.webgpu import has_plugin
 from olive_ext.layerwise import probe
 from olive_ext.providers.table import DIRECTML, WEBGPU
+from olive_ext.transforms import quantization
 from olive_ext.workflow.forecast import run_preflight
 from olive_ext.workflow.run import builder_for
 from support import checkpoints, decoding
+from support.families import CASES
 from support.providers import assert_right_on
-from support.workflows import CONVERT, HALF, OPTIMIZE, QUANTIZE, build, run, workflow_of
+from support.workflows import CONVERT, HALF, OPTIMIZE, QUANTIZE, build, contents, run, workflow_of
 
 WIDE = {"hidden_size": 256, "intermediate_size": 768}
 
@@ -46,6 +50,16 @@ def test_the_sensitive_matrix_gets_8_bits_in_whichever_layer_it_is(layer):
     folder = build(made.path, CONVERT, OPTIMIZE, QUANTIZE | {"eight_bit_share": 0.21})
     wide = {node.name for node in decoding.nodes(folder, "MatMulNBits") if decoding.attributes(node)["bits"] == 8}
     assert {f"/model/layers.{layer}/mlp/{name}_proj/MatMul" for name in ("up", "down")} <= wide
+
+
+def test_an_interrupted_build_does_not_probe_again(monkeypatch):
+    made, passes = checkpoints.make("source", CASES["mixtral"][0], **CASES["mixtral"][1]), (CONVERT, OPTIMIZE, QUANTIZE)
+    clean = contents(build(made.path, *passes, output="clean"))
+    stopping = patch.object(quantization, "scaled", side_effect=[DEFAULT, KeyboardInterrupt], wraps=quantization.scaled)
+    with stopping, pytest.raises(KeyboardInterrupt):
+        build(made.path, *passes)
+    monkeypatch.delattr(probe, "probe")
+    assert contents(build(made.path, *passes)) == clean
 
 
 def test_a_model_that_cannot_be_run_is_still_built_and_says_so(llama, monkeypatch, capsys):

@@ -10,6 +10,7 @@ from olive_ext.graph.quantization.scheme import QuantizedWeights, Scheme
 from olive_ext.graph.quantization.sites import Site, sharing_input
 from olive_ext.quant.balance import Balance, Observation, input_scale
 from olive_ext.quant.blockwise import Rounded
+from olive_ext.weights.arrays import to_float32
 from olive_ext.weights.layout import joined
 from olive_ext.weights.recipe import InMemory, Recipe
 
@@ -29,8 +30,9 @@ def _factors(group: Sequence[Site], coarse: Sequence[Site], seen: Mapping[Site, 
         matrices = [site.matrix for site in coarse]
         alike = len({matrix.dtype for matrix in matrices}) == 1
         return None if group[0].is_expert else Balance(joined(matrices, 0) if alike else matrices[0], dtype)
-    columns = sum((seen[s].cost + 1e-30) * (seen[s].columns / seen[s].columns.mean(1, keepdims=True)) for s in coarse)
-    factors = input_scale(np.asarray(columns), seen[group[0]].energy, dtype)
+    own = {site: to_float32(seen[site].columns) for site in coarse}
+    columns = np.sum([(seen[s].cost + 1e-30) * (own[s] / own[s].mean(1, keepdims=True)) for s in coarse], 0)
+    factors = input_scale(columns, to_float32(seen[group[0]].energy), dtype)
     return InMemory(factors if group[0].is_second else factors[0])
 
 
