@@ -17,9 +17,15 @@ def built(work: Path, source: Path, name: str, *options: str) -> Path:
     return work / name
 
 
+def settle(process: psutil.Process) -> None:
+    """Waits while a model that has just been loaded moves into huge pages."""
+    while process.cpu_percent(0.5) > 4:
+        pass
+
+
 @contextlib.contextmanager
-def server(folder: Path, threads: int):
-    line = [script("olive-ext"), "serve", folder, "--port", "0", "--threads", str(threads)]
+def server(folder: Path, threads: int, *options: str):
+    line = [script("olive-ext"), "serve", folder, "--port", "0", "--threads", str(threads), *options]
     process = psutil.Popen(line, stderr=subprocess.PIPE, text=True)
     try:
         yield process, next(int(found[1]) for text in process.stderr if (found := re.search(r":(\d+),", text)))

@@ -57,8 +57,8 @@ Draft = Annotated[str | None, typer.Option(metavar="DIR", help="A small model of
 NoSpeculation = Annotated[bool, typer.Option("--no-speculation", help="Decode one token in each step.")]
 
 
-def speculation_of(given: dict[str, Any]) -> dict[str, Any]:
-    return {"speculation": not given["no_speculation"], "draft": given["draft"]}
+def decoding_of(given: dict[str, Any]) -> dict[str, Any]:
+    return {"speculation": not given["no_speculation"], "draft": given["draft"], "quick_start": True}
 
 
 def placing_of(given: dict[str, Any]) -> dict[str, Any]:

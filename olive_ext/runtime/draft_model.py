@@ -12,6 +12,7 @@ from olive_ext.runtime.devices import placements
 from olive_ext.runtime.folder import BuiltModel, read_folder
 from olive_ext.runtime.kv_cache import Slot
 from olive_ext.runtime.loading import load
+from olive_ext.runtime.sessions import Tuning
 from olive_ext.runtime.tokenizer import Tokenizer
 
 _SLOWER = 1.4
@@ -34,21 +35,17 @@ class DraftModel:
         shares = beside.provider in (CPU, spec.provider)
         ways = [[beside] * len(spec.graphs)] if shares else placements(folder, None, None, None)
         with folder.verified():
-            self.backend = load(folder, ways, None, threads, genai=False, batches=False, alone=False).backend
+            self.backend = load(folder, ways, None, threads, Tuning(alone=False), genai=False).backend
         if not (self.backend.resumes and self.backend.rewinds):
             raise OliveExtError(
                 f"{folder.path} cannot draft, since it cannot take tokens back: it has recurrent layers or a cache "
                 "that is not in place, or it runs on DirectML. Use another small model, built by a shipped workflow."
             )
-        self._profile = spec.profile
+        self.profile = spec.profile
         self.limit = min(spec.context, spec.rope_limit or spec.context)
         self.cost = _SLOWER * spec.profile.weights / target.spec.profile.weights
         """Of a step, in the large model's."""
         self._vocab = min(folder.vocab, target.vocab)  # either may pad its matrices
-
-    def shared_budget(self, tokens: int, each: int) -> int:
-        """What is left of a budget for that many tokens of `each` bytes, now that this model has a cache too."""
-        return max((tokens * each - self._profile.weights) // (each + self._profile.cache), 1)
 
     def _step(self, row: int, slot: Slot, tokens: Sequence[int]) -> np.ndarray:
         ids, length = np.minimum([tokens], self._vocab - 1), slot.drafted + len(tokens)

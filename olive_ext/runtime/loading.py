@@ -12,7 +12,7 @@ from olive_ext.runtime.backend import Backend
 from olive_ext.runtime.folder import BuiltModel
 from olive_ext.runtime.genai_backend import GenaiBackend
 from olive_ext.runtime.ort_backend import OrtBackend
-from olive_ext.runtime.sessions import runtime_version
+from olive_ext.runtime.sessions import Tuning, runtime_version
 
 _LEAST_CONTEXT = 256
 _CACHE_SHARE = 0.8
@@ -57,14 +57,7 @@ def _refuse_outdated(folder: BuiltModel, way: Iterable[Device]) -> None:
 
 
 def load(
-    folder: BuiltModel,
-    ways: Iterable[list[Device]],
-    asked: int | None,
-    threads: int,
-    *,
-    genai: bool,
-    batches: bool,
-    alone: bool = True,
+    folder: BuiltModel, ways: Iterable[list[Device]], asked: int | None, threads: int, tuning: Tuning, *, genai: bool
 ) -> LoadedModel:
     """`asked` is the context that must fit. Without one, the model's own is shortened to what does."""
     faults: list[str] = []
@@ -82,7 +75,7 @@ def load(
             if at_once:
                 backend: Backend = GenaiBackend(folder, devices[0], threads, min(context, budget))
             else:
-                backend = OrtBackend(folder, devices, threads, alone=alone, batches=batches)
+                backend = OrtBackend(folder, devices, threads, tuning)
             return LoadedModel(backend, devices, context, budget, faults)
         except CannotStart as error:
             faults.append(str(error))

@@ -21,10 +21,12 @@ from olive_ext.runtime.draft_model import DraftModel, read_draft
 from olive_ext.runtime.folder import BuiltModel, read_folder
 from olive_ext.runtime.generation import Generation, Request
 from olive_ext.runtime.history import characters, checked_history
+from olive_ext.runtime.huge_pages import HugePages
 from olive_ext.runtime.kv_cache import KvCache
-from olive_ext.runtime.loading import load
+from olive_ext.runtime.loading import LoadedModel, load
 from olive_ext.runtime.options import FOR_CHATS, Options, make_options, sampling_defaults, with_defaults
 from olive_ext.runtime.scheduler import Scheduler
+from olive_ext.runtime.sessions import Tuning
 from olive_ext.runtime.speculation import Costs, Speculator
 from olive_ext.runtime.tokenizer import Message, Tokenizer
 
@@ -94,6 +96,7 @@ class Model:
         max_batch: int = 1,
         speculation: bool = True,
         draft: str | Path | None = None,
+        quick_start: bool = False,
         genai: bool = False,
         tokenizer: Tokenizer | None = None,
         spare_memory: int | None = None,
@@ -110,26 +113,34 @@ class Model:
         if draft is not None and not speculation:
             raise OliveExtError("A draft model is for speculation, which was turned off. Leave out one of the two.")
         small = None if draft is None else read_draft(draft, folder, self.tokenizer)
-        ways = placements(folder, provider, device_id, devices)
+        ways, pages = placements(folder, provider, device_id, devices), HugePages(folder.spec.profile.weights)
         with folder.verified():
-            loaded = load(folder, ways, context, self.threads, genai=genai, batches=max_batch > 1, alone=not small)
+            loaded = load(
+                folder, ways, context, self.threads, Tuning(not small, max_batch > 1, quick_start), genai=genai
+            )
         self.devices, self.passed_over, self._backend = loaded.devices, loaded.passed_over, loaded.backend
         self.speculates = speculation and loaded.backend.verifies
-        budget, each, drafter = loaded.budget, max(folder.spec.profile.cache, 1), None
-        if small and self.speculates:
-            drafter = DraftModel(small, folder, self.devices[0], self.threads)
-            budget, each = drafter.shared_budget(budget, each), each + small.spec.profile.cache
-        elif small:
+        if small and not self.speculates:
             self.passed_over.append(f"{folder.path} cannot verify drafts on {self.place}, so {small.path} is not used.")
+        drafter = DraftModel(small, folder, self.devices[0], self.threads) if small and self.speculates else None
+        self._schedule(loaded, drafter, max_batch, spare_memory)
+        if any(device.provider is CPU for device in self.devices):
+            pages.move(self.scheduler)
+
+    def _schedule(self, loaded: LoadedModel, drafter: DraftModel | None, max_batch: int, spare: int | None) -> None:
+        spec, budget = self.folder.spec, loaded.budget
+        each = max(spec.profile.cache, 1)
+        if drafter:
+            shared = each + drafter.profile.cache
+            budget, each = max((budget * each - drafter.profile.weights) // shared, 1), shared
         self.context = min(loaded.context, budget)
         self._short_of_memory = self.context < loaded.context
-
-        if spare_memory is not None:
-            budget = min(budget, self.context + spare_memory // each)
+        if spare is not None:
+            budget = min(budget, self.context + spare // each)
         self.max_batch, cache = self._arrange(max_batch, budget)
-        cache.mirror, limit = drafter.backend if drafter else None, folder.spec.rope_limit or self.context
+        cache.mirror, limit = drafter.backend if drafter else None, spec.rope_limit or self.context
         speculator = Speculator(cache, Costs.on(self.devices), drafter, limit, batches=self.max_batch > 1)
-        self.scheduler = Scheduler(loaded.backend, folder, cache, speculator if self.speculates else None)
+        self.scheduler = Scheduler(loaded.backend, self.folder, cache, speculator if self.speculates else None)
 
     def _arrange(self, max_batch: int, budget: int) -> tuple[int, KvCache]:
         """As many slots as give each request the answer that it would get alone, and fit the memory."""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from olive_ext.common.units import MIB
 from olive_ext.errors import OliveExtError
 from olive_ext.formats.spec import LOGIT_OFFSETS, GraphSpec, ModelSpec
 from olive_ext.hardware.devices import CannotStart, Device
@@ -16,18 +17,16 @@ from olive_ext.runtime.backend import IDLE
 from olive_ext.runtime.device_session import DeviceSession
 from olive_ext.runtime.folder import BuiltModel
 from olive_ext.runtime.host_session import HostSession
-from olive_ext.runtime.sessions import Session, Step, open_session, runtime_version
+from olive_ext.runtime.sessions import Session, Step, Tuning, open_session, runtime_version
 from olive_ext.runtime.webgpu_faults import longest_right_step
 
 _FUSED_BATCHES = range(2, 9)
+_LARGEST_IN_MEMORY = 64 * MIB
 _LAST = np.zeros((1, 1, 1), np.int32)
 
 
-def _stage(
-    path: Path, spec: ModelSpec, graph: GraphSpec, device: Device, threads: int, *, alone: bool, batches: bool
-) -> Session:
-    settings = {"alone": alone, "batches": batches, "offsets": graph.has_offsets}
-    opened = partial(open_session, path / graph.file, device, threads, **settings)
+def _stage(path: Path, spec: ModelSpec, graph: GraphSpec, device: Device, threads: int, tuning: Tuning) -> Session:
+    opened = partial(open_session, path / graph.file, device, threads, offsets=graph.has_offsets, **tuning._asdict())
     if not spec.in_place:
         return Session(opened(), graph)
     if not device.provider.is_gpu:
@@ -36,6 +35,16 @@ def _stage(
         with suppress(CannotStart):  # another release may place a node otherwise
             return DeviceSession(opened(capture=True), graph, device, capture=True)
     return DeviceSession(opened(), graph, device, capture=False)
+
+
+def _as_loaded(folder: BuiltModel) -> ModelSpec:
+    """Offsets need the graph to be loaded from memory. ONNX Runtime then follows no link to its weights, and would
+    hold those that are inside it twice."""
+    spec, last = folder.spec, folder.spec.graphs[-1]
+    linked = any((folder.path / name).is_symlink() for name in spec.weight_files)
+    if not last.has_offsets or not (linked or (folder.path / last.file).stat().st_size > _LARGEST_IN_MEMORY):
+        return spec
+    return spec.model_copy(update={"graphs": (*spec.graphs[:-1], last.model_copy(update={"has_offsets": False}))})
 
 
 def _has_experts(spec: ModelSpec) -> bool:
@@ -63,14 +72,11 @@ def _trial_sizes(spec: ModelSpec, devices: Sequence[Device]) -> list[range]:
 
 
 class OrtBackend:
-    def __init__(
-        self, folder: BuiltModel, devices: Sequence[Device], threads: int, *, alone: bool, batches: bool
-    ) -> None:
-        """Unless it is `alone`, another model takes turns with it."""
-        spec, profile = folder.spec, folder.spec.profile
+    def __init__(self, folder: BuiltModel, devices: Sequence[Device], threads: int, tuning: Tuning) -> None:
+        spec, profile = _as_loaded(folder), folder.spec.profile
         pairs = zip(spec.graphs, devices, strict=True)
-        settings = {"alone": alone and not spec.staged, "batches": batches}
-        self._stages = [_stage(folder.path, spec, graph, device, threads, **settings) for graph, device in pairs]
+        tuning = tuning._replace(alone=tuning.alone and not spec.staged)
+        self._stages = [_stage(folder.path, spec, graph, device, threads, tuning) for graph, device in pairs]
         self._names = {tensor.role: tensor.name for graph in spec.graphs for tensor in (*graph.inputs, *graph.outputs)}
         self._hidden, self._rope_limit = spec.hidden, spec.rope_limit or sys.maxsize
         self._longest = min(longest_right_step(device) or sys.maxsize for device in devices)

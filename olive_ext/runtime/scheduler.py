@@ -24,6 +24,10 @@ class Scheduler:
         self.waiting: deque[Generation] = deque()
         self._stepping = threading.Lock()
 
+    @property
+    def is_busy(self) -> bool:
+        return any(not one.finish_reason for one in (*list(self.waiting), *self.cache.generations()))
+
     def advance(self, waiter: Generation | None = None) -> bool:
         """One step for everyone, from any thread. Returns whether there was any work."""
         seen = len(waiter.pieces) if waiter else 0

@@ -21,6 +21,16 @@ _ONE_ROW_MLP = "MatMulNBitsMlpFusion"
 """Its kernel takes one row only, so a request would get other bits alone than in a batch."""
 
 
+class Tuning(NamedTuple):
+    """What a model's sessions are opened for."""
+
+    alone: bool
+    """Otherwise another session takes turns with it."""
+    batches: bool = False
+    quick_start: bool = False
+    """Whether weights are packed on all cores, during which their whole file is mapped into memory."""
+
+
 class Step(NamedTuple):
     """Which rows of the cache a run works on."""
 
@@ -73,6 +83,7 @@ def open_session(
     *,
     alone: bool,
     batches: bool,
+    quick_start: bool = False,
     capture: bool = False,
     offsets: bool = False,
 ) -> Any:
@@ -84,6 +95,8 @@ def open_session(
     options.enable_mem_pattern = False  # no two steps have the same shapes, and each pattern would be kept for good
     if not alone:  # its idle threads would spin on the cores that the next stage needs
         options.add_session_config_entry("session.force_spinning_stop", "1")
+    if quick_start and provider is CPU:
+        options.add_session_config_entry("session.prepack.enable_parallel", "1")
     settings: dict[str, Any] = {"device_id": device.index} if provider.is_gpu else {}
     providers: list[Any] | None = [(provider.name, settings)]
     for entry in WITHOUT_ARENA.items() if provider is DIRECTML else ():

@@ -70,14 +70,14 @@ def load_together(
     names: Sequence[str],
     context: int | None,
     max_batch: int | None,
-    drafting: Mapping[str, Any] | None = None,
+    decoding: Mapping[str, Any] | None = None,
     **placing: Any,
 ) -> dict[str, Model | Embedder]:
     folders = [read_folder(location, embeds=None) for location in locations]
     return {
         name: Embedder(folder, **placing)
         if folder.spec.embedding
-        else load_for_serving(folder, context, max_batch, spare_memory=spare, **drafting or {}, **placing)
+        else load_for_serving(folder, context, max_batch, spare_memory=spare, **decoding or {}, **placing)
         for name, folder, spare in zip(
             _names(folders, names), folders, spare_memory(folders, context, placing), strict=True
         )

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from collections import Counter
 from itertools import islice, product
 from pathlib import Path
@@ -188,3 +189,14 @@ def test_the_command_takes_a_draft_or_none(exact, quantized):
     asked = "olive-ext", "generate", exact, "--token-ids", "5,6", "--max-tokens", 99, "--threads", 1, "--json"
     plain, fast = (json.loads(command(*asked, *more).stdout) for more in (["--no-speculation"], ["--draft", quantized]))
     assert plain["tokens"] == fast["tokens"] and plain["drafted_tokens"] == 0 < fast["accepted_tokens"]
+
+
+def test_a_folder_with_an_odd_name_verifies_and_one_of_links_answers(exact):
+    """The graph is loaded from memory, so ONNX Runtime is told where its weights are. The Hub's cache is of links."""
+    folder, blobs = Path(shutil.copytree(exact, "模型 é")), Path("blobs")
+    assert_drafts_verify(folder, "cpu", 1e-4)
+    if sys.platform != "win32":
+        blobs.mkdir()
+        for number, path in enumerate(list(folder.iterdir())):
+            path.symlink_to(".." / path.rename(blobs / str(number)))
+        assert Model(folder).generate([5], max_tokens=9).tokens == Model(exact).generate([5], max_tokens=9).tokens

@@ -25,9 +25,9 @@ from olive_ext.cli.options import (
     Threads,
     TopK,
     TopP,
+    decoding_of,
     placing_of,
     sampling_of,
-    speculation_of,
 )
 from olive_ext.common.console import remark
 from olive_ext.errors import OliveExtError, nearest
@@ -140,4 +140,4 @@ def chat(
     Example: olive-ext chat out --temperature 0.7
     """
     sampling = sampling_of(locals()) | answer_options_of(locals())
-    hold_chat(folder, system, placing_of(locals()) | speculation_of(locals()) | {"context": context}, sampling)
+    hold_chat(folder, system, placing_of(locals()) | decoding_of(locals()) | {"context": context}, sampling)

@@ -24,9 +24,9 @@ from olive_ext.cli.options import (
     Threads,
     TopK,
     TopP,
+    decoding_of,
     placing_of,
     sampling_of,
-    speculation_of,
 )
 from olive_ext.cli.tables import print_json
 from olive_ext.common.console import remark
@@ -120,5 +120,5 @@ def generate(
         options["tools"] = listed.get("tools", [listed])
     as_json = as_json or log_probs or score_prompt
     show_generation(
-        folder, asked, prefix, placing_of(locals()) | speculation_of(locals()), options, raw=raw, as_json=as_json
+        folder, asked, prefix, placing_of(locals()) | decoding_of(locals()), options, raw=raw, as_json=as_json
     )

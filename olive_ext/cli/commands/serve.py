@@ -15,8 +15,8 @@ from olive_ext.cli.options import (
     NoSpeculation,
     ProviderName,
     Threads,
+    decoding_of,
     placing_of,
-    speculation_of,
 )
 from olive_ext.common.console import remark
 from olive_ext.olive_integration.hook import TYPE_CHECKING
@@ -77,5 +77,5 @@ def serve(
     from olive_ext.serve.guard import Access
 
     loading = placing_of(locals()) | {"locations": folders, "names": name or (), "context": context}
-    loading |= {"max_batch": max_batch, "drafting": speculation_of(locals())}
+    loading |= {"max_batch": max_batch, "decoding": decoding_of(locals())}
     run_server(Access(host, api_key, allow_host or ()), port, max_queue, loading)
