@@ -1,5 +1,7 @@
-"""Adds the start-up hook to wheels and editable installs; pyproject.toml holds everything else."""
+"""Adds the start-up hook and the loops' bitcode to wheels and editable installs; pyproject.toml holds everything else."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 from setuptools import setup
@@ -18,6 +20,9 @@ class BuildWithHook(build_py):
         super().run()
         if not self.editable_mode:
             write_hook(self.build_lib)
+        package_root = Path(__file__).parent if self.editable_mode else self.build_lib
+        script = Path(package_root, "olive_ext/workflow/precompile.py").absolute()
+        subprocess.run([sys.executable, "-B", "-P", script], check=True)
 
 
 class EditableWithHook(editable_wheel):

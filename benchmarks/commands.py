@@ -8,32 +8,49 @@ from measure import arguments, measure, read_through, row, scratch, script
 from synthetic import checkpoint
 
 COMMANDS = ("run", "preflight", "doctor", "inspect", "evaluate", "cache", "generate", "chat", "serve", "package")
-CANDIDATES = 10_000
+SEARCH = Path(__file__).parents[1] / "footprints/examples/llama_v2_search.json"
 
 
-def multiplied(home: Path, per_file: int) -> str:
-    """Copies of a search's real footprint with other figures, which hold that many candidates in all."""
-    nodes, chance = json.loads(max((home / "footprints").glob("*search*")).read_bytes()), random.Random(0)
+def multiplied(folder: Path, count: int, per_file: int) -> Path:
+    """Copies of a search's real footprint with other figures, which hold `count` candidates in all."""
+    nodes, chance = json.loads(SEARCH.read_bytes()), random.Random(0)
     shared = {key: node for key, node in nodes.items() if not node["metrics"]}
-    real, folder = [node for node in nodes.values() if node["metrics"]], home / f"many-{per_file}"
+    real = [node for node in nodes.values() if node["metrics"]]
     folder.mkdir()
-    for start in range(0, CANDIDATES, per_file):
+    for start in range(0, count, per_file):
         copies = {}
-        for number in range(start, start + per_file):
-            node = copies[str(number)] = json.loads(json.dumps(chance.choice(real))) | {"model_id": str(number)}
-            ours = node["olive_ext"]
-            ours["figures"] = {name: value * chance.uniform(1, 2) for name, value in ours["figures"].items()}
-            ours |= {"content": None, "cached": {}, "label": f"{ours['label']} {number}"}
-        (folder / f"{start}.json").write_text(json.dumps(shared | copies, indent=2))
-    return folder.name
+        for number in range(start, min(start + per_file, count)):
+            ours = (node := chance.choice(real))["olive_ext"]
+            figures = {name: value * chance.uniform(1, 2) for name, value in ours["figures"].items()}
+            ours = ours | {"figures": figures, "content": None, "cached": {}, "label": f"{ours['label']} {number}"}
+            copies[str(number)] = node | {"model_id": str(number), "olive_ext": ours | {"path": "../model"}}
+        (folder / f"{start}.json").write_text(json.dumps(shared | copies))
+    return folder
+
+
+def time_selection(count: int, work: Path) -> None:
+    with scratch(work) as home:
+        (home / "model").mkdir()
+        (home / "model/model.onnx").touch()
+        for per_file in (10_000, 10):
+            folder, title = multiplied(home / str(per_file), count, per_file), f"{count:,} candidates"
+            select = [script("olive-ext"), "select", folder, "--max-kl", 1]
+            row("", f"select, {title}, {per_file:,} in a file", measure(select, cwd=home))
+        row("", f"report, {title}", measure([script("olive-ext"), "report", folder], cwd=home))
 
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--models", nargs="+", default=["360M", "7B"], help="the first is also searched")
+    parser.add_argument("--models", nargs="*", default=["360M", "7B"], help="the first is also searched")
+    parser.add_argument("--candidates", type=int, default=100_000, help="for select and report")
+    parser.add_argument("--short", action="store_true", help="leave out the search and the nightly jobs")
     options = parser.parse_args()
+    time_selection(options.candidates, options.work)
+    with scratch(options.work) as home:
+        helps = [[script("olive-ext"), word, "--help"] for word in (*COMMANDS, "select", "report", "nightly")]
+        row("", "the slowest --help", f"{max(measure(line, cwd=home).seconds for line in helps):.2f} s")
     for name in options.models:
-        source = checkpoint(name, options.work).absolute()
+        source = (Path(name) if Path(name).is_dir() else checkpoint(name, options.work)).absolute()
         read_through(source)
         with scratch(options.work) as home:
 
@@ -52,19 +69,13 @@ def main() -> None:
             timed("split a built model", "run", "split.json", "-m", "out", "-o", "staged")
             timed("package", "package", "out", "--for", "triton", "-o", "repository")
             timed("evaluate, 512 tokens", "evaluate", "out", "--tokens", 512)
-            if name != options.models[0]:
+            if options.short or name != options.models[0]:
                 continue
             timed("nightly, one job", "nightly", "jobs.json")
             timed("nightly, unchanged", "nightly", "jobs.json")
             timed("run llama_v2_search", "run", "llama_v2_search", "-m", source, "-o", "searched")
             timed("select", "select", "--max-kl", 1)
             timed("report", "report")
-            for per_file in (CANDIDATES, 10):
-                folder = multiplied(home, per_file)
-                timed(f"select, {CANDIDATES} candidates, {per_file} in a file", "select", folder, "--max-kl", 1)
-            timed(f"report, {CANDIDATES} candidates", "report", folder)
-            helps = [[script("olive-ext"), word, "--help"] for word in (*COMMANDS, "select", "report", "nightly")]
-            row("", "the slowest --help", f"{max(measure(line, cwd=home).seconds for line in helps):.2f} s")
 
 
 if __name__ == "__main__":

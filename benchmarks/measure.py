@@ -48,9 +48,10 @@ def _high_water(process: psutil.Process) -> int:
     return getattr(process.memory_info(), "peak_wset", 0)
 
 
-def measure(*commands: list, cwd: Path) -> Result:
+def measure(*commands: list, cwd: Path, env: dict | None = None) -> Result:
     """Runs the commands in turn."""
-    environment = os.environ | {"CI": "1", "ORT_DISABLE_TELEMETRY": "1"}
+    environment = os.environ | {"CI": "1", "ORT_DISABLE_TELEMETRY": "1"} | (env or {})
+    environment = {key: value for key, value in environment.items() if value is not None}
     if hasattr(os, "sync"):
         os.sync()  # so that no command pays for an earlier one's writes
     start, peak = time.perf_counter(), 0

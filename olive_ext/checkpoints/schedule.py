@@ -99,7 +99,7 @@ class Sweep:
         for block, index in first.items():
             changes[max(index - 1, 0)] += block.size  # one thread starts on a step while another ends the last
             changes[self.last_use[block] + 1] -= block.size
-        return min(max(accumulate(changes)) + 3 * self.read_ahead, size_of(self.blocks))
+        return max(accumulate(changes)) + 3 * self.read_ahead
 
 
 def leading(blocks: list[Block], limit: int) -> list[Block]:

@@ -96,8 +96,8 @@ class Spool:
 
     def _make_room(self) -> None:
         passing = [block for block in self._present if block not in self._held]
-        excess = size_of(passing) - self._sweep.window
-        for block in passing[:-1]:
+        excess = size_of(passing) + self._sweep.read_ahead - self._sweep.window  # with room for those on their way
+        for block in passing[:-CONNECTIONS]:
             if excess <= 0:
                 break
             self._remove(block)

@@ -7,6 +7,7 @@ import time
 from typing import Any, NoReturn
 
 from olive_ext.cli.failures import exit_code_of
+from olive_ext.common.interruption import INTERRUPTED
 from olive_ext.common.process import own_process
 from olive_ext.olive_integration.start import open_workflow, run_workflow
 
@@ -18,6 +19,7 @@ def run_and_exit(name: str, overrides: dict[str, Any], *, debug: bool) -> NoRetu
     def interrupt(*_: object) -> NoReturn:
         for stop in stops:  # a second signal must not break into the cleaning up
             signal.signal(stop, lambda *_: None)
+        INTERRUPTED.set()
         raise KeyboardInterrupt
 
     for stop in stops:

@@ -16,6 +16,7 @@ from olive.package_config import OlivePackageConfig
 from olive.workflows.run.config import RunConfig
 from pydantic import ValidationError
 
+from olive_ext.checkpoints.locations import pinned
 from olive_ext.common.console import say
 from olive_ext.common.documents import describe_invalid
 from olive_ext.errors import OliveExtError, nearest
@@ -96,7 +97,7 @@ def run_with_engine(workflow: Workflow, package_config: Any = None, started: flo
     if settings.enable_shared_cache:
         raise OliveExtError("A workflow with streaming passes cannot honour 'enable_shared_cache'. Remove it.")
 
-    with OutputFolder(workflow.output).held(), tempfile.TemporaryDirectory() as scratch:
+    with OutputFolder(workflow.output).held(), pinned(builder.pins), tempfile.TemporaryDirectory() as scratch:
         report = admit(workflow, builder)
         engine = StreamingEngine(
             **{name: getattr(settings, name) for name in EngineConfig.model_fields if name != "evaluator"},

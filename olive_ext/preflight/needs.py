@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib.util import cache_from_source, find_spec
+from importlib.util import find_spec
 from pathlib import Path
 
 from olive_ext.common.units import MIB, format_size
@@ -36,10 +36,8 @@ def memory_supply(max_memory: int | None) -> Supply:
 def _kernel_bytes() -> int:
     if "olive_ext.weights.floats" in sys.modules:
         return _COMPILER
-    spec = find_spec("olive_ext.quant.rtn")
-    assert spec is not None and spec.origin
-    compiled = any(Path(cache_from_source(spec.origin)).parent.glob("rtn.*.nbc"))
-    # numba imports SciPy wherever it finds it.
+    compiled = any(Path(writer.__file__).with_name("__pycache__").glob("quantize_blocks-*.o"))
+    # numba imports SciPy wherever it finds it, once it has a loop of its own to load.
     return _KERNELS + (0 if compiled else _COMPILER) + (_SCIPY if find_spec("scipy") else 0)
 
 

@@ -98,13 +98,13 @@ class Limits:
         if budget.context and budget.context > candidate.record.get("context", budget.context):
             yield Miss(budget.context / candidate.record["context"], f"its context is {candidate.record['context']}")
         for goal in self.goals:
-            entry, baseline = candidate.metrics.get(goal.metric, {}), candidate.run.baseline.get(goal.metric)
+            entry, baseline = candidate.metrics.get(goal.metric), candidate.run.baseline.get(goal.metric)
             if goal.is_relative and baseline is None:
                 yield Miss(math.inf, f"the input model's {goal.metric}, on which a goal rests, was not measured")
                 continue
-            higher = bool(entry.get("higher_is_better"))
+            higher = bool(entry and entry.higher_is_better)
             limit = goal.limit(baseline or 0, higher_is_better=higher)
-            yield from _compare(candidate, goal.metric, entry.get("value"), limit, least=higher)
+            yield from _compare(candidate, goal.metric, entry.value if entry else None, limit, least=higher)
         if not candidate.meets_goals:
             yield Miss(1, "it misses its workflow's goals")
 

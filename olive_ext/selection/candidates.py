@@ -36,18 +36,31 @@ class Copy(NamedTuple):
     """A digest of its manifest, where one was recorded."""
 
 
+class PassCost(NamedTuple):
+    name: str
+    seconds: float
+    peak: int | None
+
+
+class Metric(NamedTuple):
+    value: float
+    priority: int
+    higher_is_better: bool
+
+
 @dataclass(slots=True)
 class Candidate:
+    """It holds only what choosing and reporting need of its nodes, since there may be 100,000."""
+
     id: str
     run: Run
     label: str
-    chain: list[dict[str, Any]]
-    """The footprint's nodes, from the first pass to this one."""
+    passes: tuple[PassCost, ...]
+    end_time: float | None
     figures: dict[str, float]
-    metrics: dict[str, dict[str, Any]]
-    """As Olive records them."""
+    metrics: dict[str, Metric]
     record: dict[str, Any]
-    """Our part of its node."""
+    """Of our part of its node, what the other fields lack."""
     copies: list[Copy]
     meets_goals: bool
     estimates: list[str] = field(default_factory=list)
@@ -57,7 +70,7 @@ class Candidate:
         return self.record.get("failure")
 
     def higher_is_better(self, name: str) -> bool:
-        return FIGURES[name].higher_is_better if name in FIGURES else bool(self.metrics[name].get("higher_is_better"))
+        return FIGURES[name].higher_is_better if name in FIGURES else self.metrics[name].higher_is_better
 
     def show(self, name: str) -> str:
         """A tilde marks an estimate, and a dash an absent figure."""

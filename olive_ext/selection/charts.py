@@ -18,6 +18,8 @@ COLOURS = ("#d9480f", "#1971c2", "#2b8a3e", "#9c36b5", "#b08900", "#0c8599", "#c
 MARKS = {"pick": COLOURS[0], "frontier": COLOURS[1], "others": "#868e96"}
 _BUDGET = "#c92a2a"
 _MOST_NAMES = 12
+MOST_SHOWN = 10_000
+"""Rows of a table, and points of one kind in a chart. More would stall a browser."""
 _LEAST_KL = 1e-3
 """An unquantized model's KL is zero, which a logarithmic axis lacks."""
 _MARGIN = 0.12
@@ -82,6 +84,7 @@ def _scatter(choice: Choice, x: str, y: str, bounds: dict[str, float]) -> Chart 
 
     def trace(name: str, among: Iterable[int], **marker: Any) -> dict[str, Any]:
         members = [ranked[place] for place in among]
+        members = members[:: math.ceil(len(members) / MOST_SHOWN) or 1]
         hints = [f"{_text(name_of(one))}<br>{one.show(x)}, {one.show(y)}" for one in members]
         marker["color"] = MARKS[name]
         points = {"x": _values(members, x), "y": _values(members, y)}

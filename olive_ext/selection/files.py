@@ -30,7 +30,7 @@ def _fault(candidate: Candidate, copy: Copy) -> str | None:
     if copy.content and listed and manifest.content != copy.content:
         return f"{path} now holds another model"
     if copy.content is None:  # then only the time tells
-        built = candidate.run.file.stat().st_mtime if candidate.record else candidate.chain[-1].get("end_time")
+        built = candidate.run.file.stat().st_mtime if candidate.record else candidate.end_time
         limit = (built or candidate.run.time) + _CLOCK_SLACK
         files = [path / name for name in listed if (path / name).exists()] or files_of(path)
         if late := next((file for file in files if file.stat().st_mtime > limit), None):

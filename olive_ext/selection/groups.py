@@ -72,7 +72,7 @@ def _axes(candidates: Sequence[Candidate]) -> dict[str, str]:
     """Without our figures, the first-ranked metric of the kind stands in."""
     names = {name for candidate in candidates for name in candidate.figures}
     others = {name: entry for one in candidates for name, entry in one.metrics.items() if name in names}
-    ranked = sorted(others, key=lambda name: (others[name].get("priority", -1) <= 0, others[name].get("priority", 0)))
+    ranked = sorted(others, key=lambda name: (others[name].priority <= 0, others[name].priority))
     timed = [name for name in ranked if any(kind in name.lower() for kind in _STOCK_SPEEDS)]
     quality = next((name for name in ranked if name not in timed), KL)
     return {

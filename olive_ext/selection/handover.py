@@ -7,6 +7,7 @@ from olive_ext.formats.manifest import Manifest
 from olive_ext.formats.output_folder import OutputFolder
 from olive_ext.providers.table import CPU, PROVIDERS
 from olive_ext.selection.candidates import Candidate
+from olive_ext.selection.reading import model_of
 from olive_ext.transforms.source import Source
 from olive_ext.workflow.build import Builder
 from olive_ext.workflow.delivery import copy_built, deliver
@@ -21,8 +22,7 @@ def hand_over(pick: Candidate, path: Path, output: Path) -> None:
             if output.resolve() != path.resolve():
                 copy_built(manifest, output)
             return
-        node = pick.chain[-1]
-        source = Source.of(node.get("model_config_data") or node["model_config"])
+        source = Source.of(model_of(pick))
         # Olive 0.5 records settings that say nothing, and that today's passes would refuse.
         source = Source(source.type, {key: value for key, value in source.settings.items() if key != "hf_config"})
         deliver(Builder(PROVIDERS.get(pick.run.provider or "", CPU), None), source, output)

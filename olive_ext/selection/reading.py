@@ -1,9 +1,11 @@
 """Reads footprints: ours, those of Olive 0.13, and those in Olive 0.5's layout."""
 
+import functools
 import json
 import math
 import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ from olive_ext.common.units import MIB, format_size
 from olive_ext.errors import OliveExtError
 from olive_ext.formats.footprint import EXTRA, FORMAT, Node
 from olive_ext.providers.table import find_provider
-from olive_ext.selection.candidates import Candidate, Copy, Run
+from olive_ext.selection.candidates import Candidate, Copy, Metric, PassCost, Run
 from olive_ext.selection.figures import FIGURES, KL, SIZE
 from olive_ext.selection.files import files_of
 
@@ -22,6 +24,7 @@ _OLD_NAME = re.compile(r"(?:.*_)?[a-z]pu-([a-z]+)_(?:pareto_frontier_)?footprint
 _EXCERPTS = re.compile(r"output_footprint\.json|.*pareto_frontier_footprints?\.json")
 """Olive repeats a run's best nodes in these, without their ancestors."""
 _LONGEST_CHAIN = 1000
+_UNREAD = {"path", "content", "cached", "label", "size_bytes", "seconds", "peak_memory_bytes", "device"}
 
 
 def _files_in(top: Path) -> Iterator[Path]:
@@ -49,9 +52,25 @@ def _path(value: Any) -> str | None:
     return value or None
 
 
-def _metrics(node: Node) -> dict[str, dict[str, Any]]:
+def _metrics(node: Node) -> dict[str, Metric]:
     found = (node.get("metrics") or {}).get("value") or {}
-    return {name: entry for name, entry in found.items() if math.isfinite(entry["value"])}
+    return {
+        sys.intern(name): Metric(entry["value"], entry.get("priority") or 0, bool(entry.get("higher_is_better")))
+        for name, entry in found.items()
+        if math.isfinite(entry["value"])
+    }
+
+
+def _cost(node: Node) -> PassCost:
+    end = node.get("end_time") or 0
+    peak = (node.get(EXTRA) or {}).get("peak_memory_bytes")
+    return PassCost(sys.intern(str(node.get("from_pass"))), float(end - (node.get("start_time") or end)), peak)
+
+
+@functools.lru_cache(1024)
+def _figure_name(metric: str, is_ours: bool) -> str:
+    measure = metric.rpartition("-")[2]
+    return measure if measure in FIGURES and (is_ours or measure == KL) else SIZE if measure == "bytes" else metric
 
 
 def _run(file: Path, root: Node, time: float) -> Run:
@@ -70,7 +89,7 @@ def _run(file: Path, root: Node, time: float) -> Run:
         machine["description"],
         ours.get("provider") or (old and getattr(find_provider(old[1]), "name", old[1])),
         float(ours.get("time") or time or file.stat().st_mtime),
-        {name: entry["value"] for name, entry in _metrics(root).items()},
+        {name: entry.value for name, entry in _metrics(root).items()},
         ours.get("workflow"),
         _path(config.get("model_path")),
         adapter,
@@ -108,16 +127,11 @@ def _labels(chains: Sequence[list[Node]]) -> list[str]:
     ]
 
 
-def _candidate(chain: list[Node], label: str, run: Run, folder: str) -> Candidate:
-    node = chain[-1]
+def _candidate(node: Node, passes: tuple[PassCost, ...], label: str, run: Run, folder: str) -> Candidate:
     record, metrics, copies = node.get(EXTRA) or {}, _metrics(node), _copies(node, folder)
     if (node.get("model_config_data") or node.get("model_config") or {}).get("is_pruned"):
         record = {"failure": "Olive pruned it, and did not record why."}
-    figures: dict[str, float] = {}
-    for name, entry in metrics.items():
-        measure = name.rpartition("-")[2]
-        ours = measure in FIGURES and (bool(record) or measure == KL)
-        figures[measure if ours else SIZE if measure == "bytes" else name] = entry["value"]
+    figures = {_figure_name(name, bool(record)): entry.value for name, entry in metrics.items()}
     if record.get("size_bytes"):
         figures[SIZE] = record["size_bytes"]
     elif SIZE not in figures and copies and (files := files_of(Path(copies[0].path))):
@@ -125,11 +139,15 @@ def _candidate(chain: list[Node], label: str, run: Run, folder: str) -> Candidat
     figures |= {name: value for name, value in record.get("figures", {}).items() if math.isfinite(value)}
     met = not metrics or bool(node["metrics"].get("if_goals_met", True))
     estimates = list(record.get("estimates", ()))
-    return Candidate(node["model_id"], run, label, chain, figures, metrics, record, copies, met, estimates)
+    kept = {key: value for key, value in record.items() if key not in _UNREAD}
+    return Candidate(
+        node["model_id"], run, label, passes, node.get("end_time"), figures, metrics, kept, copies, met, estimates
+    )
 
 
 def _candidates(file: Path, nodes: dict[str, Node]) -> Iterator[Candidate]:
     parents = {node.get("parent_model_id") for node in nodes.values()}
+    costs = {id(node): _cost(node) for node in nodes.values()}
     by_root: dict[str, list[list[Node]]] = {}
     for identity, node in nodes.items():
         if node.get("parent_model_id") and (node.get("metrics") or identity not in parents):
@@ -142,7 +160,15 @@ def _candidates(file: Path, nodes: dict[str, Node]) -> Iterator[Candidate]:
     for root, chains in by_root.items():
         run = _run(file, nodes.get(root, {"model_id": root}), max(chain[-1].get("end_time") or 0 for chain in chains))
         folder = str(file.parent)
-        yield from (_candidate(chain, label, run, folder) for chain, label in zip(chains, _labels(chains), strict=True))
+        for chain, label in zip(chains, _labels(chains), strict=True):
+            yield _candidate(chain[-1], tuple(costs[id(node)] for node in chain), label, run, folder)
+
+
+def model_of(candidate: Candidate) -> dict[str, Any]:
+    """Olive's description of its model."""
+    nodes = parse_json(candidate.run.file.read_bytes(), str(candidate.run.file))
+    node = next(node for node in nodes.values() if node["model_id"] == candidate.id)
+    return dict(node.get("model_config_data") or node["model_config"])
 
 
 def read_footprints(paths: Sequence[Path]) -> list[Candidate]:

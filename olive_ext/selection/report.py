@@ -12,8 +12,8 @@ from plotly.offline import get_plotlyjs
 
 from olive_ext.common.units import format_size
 from olive_ext.errors import OliveExtError
-from olive_ext.formats.footprint import EXTRA, Node
 from olive_ext.selection import charts
+from olive_ext.selection.candidates import PassCost
 from olive_ext.selection.choosing import Choice
 from olive_ext.selection.figures import FIGURES, MEMORY, SIZE, title_of
 from olive_ext.selection.obtaining import Asked, commands
@@ -29,24 +29,19 @@ def _best(choice: Choice) -> dict[str, Any] | None:
     return {"name": choice.group.name_of(best), "lost": choice.pick is None, "figures": figures}
 
 
-def _seconds(node: Node) -> float:
-    return float((node.get("end_time") or 0) - (node.get("start_time") or node.get("end_time") or 0))
-
-
 def _costs(choice: Choice) -> list[dict[str, Any]]:
-    def described(node: Node) -> str:
-        peak = node.get(EXTRA, {}).get("peak_memory_bytes")
-        name = str(node.get("from_pass")).removeprefix("streaming")
-        return f"{name} {_seconds(node):.1f} s{f', {format_size(peak)}' if peak else ''}"
+    def described(cost: PassCost) -> str:
+        peak = f", {format_size(cost.peak)}" if cost.peak else ""
+        return f"{cost.name.removeprefix('streaming')} {cost.seconds:.1f} s{peak}"
 
     leading = charts.leading(choice)
-    longest = max((sum(map(_seconds, one.chain)) for one in leading), default=0)
+    longest = max((sum(cost.seconds for cost in one.passes) for one in leading), default=0)
     return [
         {
             "name": choice.group.name_of(one) + " (cached)" * bool(one.record.get("reused")),
             "passes": [
-                {"text": described(node), "percent": round(100 * _seconds(node) / longest, 2), "colour": colour}
-                for node, colour in zip(one.chain, cycle(charts.COLOURS))
+                {"text": described(cost), "percent": round(100 * cost.seconds / longest, 2), "colour": colour}
+                for cost, colour in zip(one.passes, cycle(charts.COLOURS))
             ],
         }
         for one in leading
@@ -59,6 +54,7 @@ def _section(choice: Choice, lines: list[str]) -> dict[str, Any]:
     names = sorted(present, key=lambda name: list(FIGURES).index(name) if name in FIGURES else len(FIGURES))
     rows = [
         {
+            "number": place + 1,
             "label": one.label,
             "origin": choice.group.origin(one),
             "cells": [(one.figures.get(name, ""), one.show(name)) for name in names],
@@ -67,10 +63,17 @@ def _section(choice: Choice, lines: list[str]) -> dict[str, Any]:
             "status": choice.status(place),
             "date": charts.date_of(one),
         }
-        for place, one in enumerate(choice.ranked)
+        for place in sorted(choice.leading(range(len(choice.ranked)), charts.MOST_SHOWN))
+        for one in [choice.ranked[place]]
     ]
     trends, legend = charts.trends(choice)
     absent = {reason: None for one in choice.ranked for reason in one.record.get("absent", {}).values()}
+    notes = [*choice.group.notes, *(f"Some figures are absent: {reason}" for reason in absent)]
+    if len(rows) < len(choice.ranked):
+        notes.append(
+            f"Of {len(choice.ranked):,} candidates, the table has the pick, the frontier and the best, {len(rows):,} "
+            "in all, and the charts a sample of the rest. `olive-ext select --json` lists them all."
+        )
     return {
         "title": choice.group.title,
         "best": _best(choice),
@@ -78,7 +81,7 @@ def _section(choice: Choice, lines: list[str]) -> dict[str, Any]:
         "reason": f"It has {choice.merit}. {choice.caveat}" if choice.best else choice.reason,
         "commands": lines,
         "varied": list(choice.group.varied),
-        "notes": [*choice.group.notes, *(f"Some figures are absent: {reason}" for reason in absent)],
+        "notes": notes,
         "columns": list(map(title_of, names)),
         "rows": rows,
         "trade_offs": charts.trade_offs(choice),

@@ -64,7 +64,6 @@ class Context:
     """What the transforms have to tell the user."""
     work: Path | None = None
     """A folder for long work, which a rerun after a kill gets again. None while only sizes are wanted."""
-    cores: int = 1
     memory: int = 0
     disk: int = 0
     """What such work will need, beside the result."""

@@ -13,6 +13,7 @@ from olive_ext.common.units import GIB, MIB
 from olive_ext.errors import OliveExtError
 from olive_ext.formats import wire
 from olive_ext.weights import writer
+from olive_ext.weights.digest import TrailingDigest
 from olive_ext.weights.recipe import Recipe
 from olive_ext.weights.resumption import Resumption
 from olive_ext.weights.skeleton import SMALL_TENSOR, Skeleton, token_of
@@ -43,7 +44,7 @@ class Layout:
         self.data_sizes: dict[str, int] = {}
         self._stem = next(iter(skeletons)) if len(skeletons) == 1 else "model.onnx"
         self._graph_bytes = sum(skeleton.proto.ByteSize() for skeleton in skeletons.values())
-        recipes = [skeleton.recipes[token] for skeleton in skeletons.values() for _, token in _placeholders(skeleton)]
+        recipes = [recipe for skeleton in skeletons.values() for recipe in _in_order_of_use(skeleton)]
         self._inline = not storage.external and self._graph_bytes + sum(r.nbytes for r in recipes) < _PROTOBUF_LIMIT
         if storage.data_name and (self._inline or not storage.one_file):
             other = "save_as_external_data" if self._inline else "all_tensors_to_one_file"
@@ -71,20 +72,25 @@ class Layout:
         unfinished = resumption.folder if resumption else folder
         for name in self.data_sizes:
             (unfinished / name).touch()
-        writer.write(unfinished, self.places, effort, advance, resumption)
-        finished = {name: self._finish(unfinished / name, folder) for name in self.data_sizes}
+        if len(self.data_sizes) == 1:
+            trailing = TrailingDigest(unfinished / next(iter(self.data_sizes)), self.places)
+            writer.write(unfinished, self.places, effort, advance, resumption, trailing.follow)
+        else:
+            trailing = None
+            writer.write(unfinished, self.places, effort, advance, resumption)
+        finished = {name: self._finish(unfinished / name, folder, trailing) for name in self.data_sizes}
         final_names = {name: final for name, (final, _) in finished.items()}
         for name, skeleton in self.skeletons.items():
             self._write_graph(folder / name, skeleton, final_names, effort, advance)
         return dict(finished.values())
 
-    def _finish(self, path: Path, folder: Path) -> tuple[str, str]:
+    def _finish(self, path: Path, folder: Path, trailing: TrailingDigest | None) -> tuple[str, str]:
         name = path.name
         if path.stat().st_size != self.data_sizes[name]:
             raise AssertionError(f"{path} has {path.stat().st_size} bytes, not {self.data_sizes[name]}")
         with ThreadPoolExecutor(1) as pool:
             flushed = pool.submit(flush_to_disk, path)
-            digest = content_digest(path)
+            digest = trailing.finish() if trailing else content_digest(path)
             flushed.result()
         chosen = self.storage.data_name if self.storage.one_file else None
         final = chosen or f"{self._stem}.{digest[:_DIGEST_LETTERS]}.data"
@@ -128,6 +134,14 @@ class Layout:
         for places in rounds:
             writer.write(path.parent, places, effort, advance)
         flush_to_disk(path)
+
+
+def _in_order_of_use(skeleton: Skeleton) -> list[Recipe]:
+    """So a checkpoint is read layer by layer, while the output grows at its end."""
+    graph = skeleton.proto.graph
+    first_use = {name: index for index, node in reversed(list(enumerate(graph.node))) for name in node.input}
+    ordered = sorted(_placeholders(skeleton), key=lambda entry: first_use.get(graph.initializer[entry[0]].name, 0))
+    return [skeleton.recipes[token] for _, token in ordered]
 
 
 def _placeholders(skeleton: Skeleton) -> list[tuple[int, str]]:

@@ -44,8 +44,12 @@ class _Chunk(NamedTuple):
     columns: range
 
 
+def task_of(recipe: Recipe) -> Recipe | Joint:
+    return recipe.joint if isinstance(recipe, Output) else recipe
+
+
 def tasks_of(recipes: Iterable[Recipe]) -> list[Recipe | Joint]:
-    return list(dict.fromkeys(r.joint if isinstance(r, Output) else r for r in recipes if r.size))
+    return list(dict.fromkeys(task_of(recipe) for recipe in recipes if recipe.size))
 
 
 def matrix_of(task: Recipe | Joint) -> Recipe:
@@ -136,8 +140,10 @@ def write(
     effort: Effort,
     advance: Callable[[int], None],
     resumption: Resumption | None = None,
+    behind: Callable[[int], None] = lambda _: None,
 ) -> None:
-    """Write each recipe at its place in files that exist under `folder`. `advance` is told of the bytes done."""
+    """Write each recipe at its place in files that exist under `folder`. `advance` is told of the bytes done, and
+    `behind`, on a thread of its own, of how many tasks at the front are done."""
     tasks, skipped = tasks_of(places), resumption.skipped if resumption else 0
     if skipped:
         advance(sum(map(_bytes_of, tasks[:skipped])))
@@ -181,6 +187,7 @@ def write(
                 flush_to_disk(folder / name)
             if resumption and names:
                 resumption.record(done)
+            behind(skipped + done)
 
     with ThreadPoolExecutor(effort.threads + 1) as pool:
         try:

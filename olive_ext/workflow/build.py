@@ -12,7 +12,6 @@ from olive_ext.errors import OliveExtError, some
 from olive_ext.formats.manifest import MANIFEST
 from olive_ext.formats.output_folder import OutputFolder
 from olive_ext.hardware.devices import largest_buffer
-from olive_ext.hardware.machine import cores
 from olive_ext.hardware.usage import measured
 from olive_ext.preflight.download import Download
 from olive_ext.preflight.needs import fit_build
@@ -65,7 +64,7 @@ class Builder:
                 cache = self.cache or Cache(Path(held.enter_context(TemporaryDirectory())))
                 work = held.enter_context(cache.workspace(f"{self.key(source, plan)}-work", resume=not self.rebuild))
             if plan.is_provisional:
-                context = Context(self.provider, Comparer(thorough=True), work=work, cores=cores())
+                context = Context(self.provider, Comparer(thorough=True), work=work)
                 steps = [result.step for result in plan.passes]
                 shared = self.compared if self.sampled.guessed else self.sampled
                 with pinned(self.pins):

@@ -61,6 +61,8 @@ def show_preflight(
         supplies |= {f"one buffer of {running.supply.name}": running.max_buffer}
     supplies |= {"max_memory": workflow.max_memory} if workflow.max_memory else {}
     print_table([(what, format_size(size)) for what, size in supplies.items()], "  ")
+    for note in report.plan.context.notes if report.plan else ():
+        say(note)
     if running:
         say(running.verdict)
     report.require_fit()
