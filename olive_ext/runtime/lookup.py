@@ -48,6 +48,10 @@ class Lookup:
         """The `_length` tokens before `_source` equal the text's last."""
         self._left = 0
         """Where the last long match ended."""
+        self._replaced: dict[str, str] = {}
+        """The tokens for which a copy had another and went on, as with a name that is changed."""
+        self._replacement: dict[str, str] = {}
+        """The newest, which counts if the next token is as expected."""
 
     def _search(self) -> None:
         text, self._length = self._text, 0
@@ -60,20 +64,30 @@ class Lookup:
             if (start := text.find(ending, self._left, min(self._left + _NEARBY, len(text) - 1))) >= 0:
                 self._source, self._length = start + len(ending), len(ending) + _RESUMED
 
+    def _follow(self, letter: str) -> None:
+        original = self._text[self._source] if self._length else ""
+        right = letter == self._replaced.get(original, original)
+        if self._length:
+            self._chances.note(_kind(self._length), right)
+        self._text += letter
+        if right:
+            self._source, self._length = self._source + 1, self._length + 1
+        elif self._length >= _COPY:  # most likely one token was replaced, and the copy goes on
+            self._left, self._source, self._length = self._source, self._source + 1, _RESUMED + 1
+            self._replacement = {original: letter}
+            return
+        else:
+            self._replacement = {}
+            self._search()
+        self._replaced |= self._replacement
+
     def follow(self, sequence: Sequence[int]) -> None:
         for letter in _letters(sequence[len(self._text) :]):
-            right = self._length > 0 and self._text[self._source] == letter
-            if self._length:
-                self._chances.note(_kind(self._length), right)
-            self._text += letter
-            if right:
-                self._source, self._length = self._source + 1, self._length + 1
-            else:
-                self._left = self._source if self._length >= _COPY else self._left
-                self._search()
+            self._follow(letter)
 
-    def guesses(self, sequence: Sequence[int]) -> Iterator[tuple[int, float]]:
+    def guesses(self) -> Iterator[tuple[int, float]]:
         """The next tokens, each with its chance if those before it are right."""
-        period = len(sequence) - self._source
+        period = len(self._text) - self._source
         for index in count() if self._length else ():
-            yield sequence[self._source + index % period], self._chances[_kind(self._length + index)]
+            letter = self._text[self._source + index % period]
+            yield ord(self._replaced.get(letter, letter)), self._chances[_kind(self._length + index)]

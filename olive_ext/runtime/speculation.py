@@ -123,7 +123,7 @@ class Speculator:
         slot = self._cache[row]
         slot.cut(len(slot.tokens))  # a draft model forgets its wrong guesses
         most = max(min(_WIDEST, min(generation.room - 1, self._limit) - len(sequence)), 0)
-        answer.draft, gain = self._best(islice(answer.lookup.guesses(sequence), most))
+        answer.draft, gain = self._best(islice(answer.lookup.guesses(), most))
         if model and most and gain < _LOOKUP_SUFFICES and answer.credit > 0 and len(sequence) + most <= model.limit:
             self._cache.make_room(generation, most)
             logits = islice(model.continuations(row, slot, sequence, self._cache.chunk), most)

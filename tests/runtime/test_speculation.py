@@ -30,6 +30,8 @@ FEW = {"allowed_ids": [5, 6], "end_ids": []}
 
 
 def made(case, **more):
+    if case == "gemma4" and not checkpoints.has_runtime("1.31"):
+        pytest.skip("this ONNX Runtime has no shared caches")
     return checkpoints.make("source", CASES[case][0], **CASES[case][1] | more)
 
 
@@ -156,13 +158,15 @@ def test_a_chat_goes_on_after_drafts(exact, quantized):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_a_guess_follows_an_earlier_place_where_the_text_ended_alike(seed):
-    text = np.random.default_rng(seed).choice([0, 55_296, 200_000], 200).tolist()
-    lookup = Lookup(text[:20])
-    for end in range(21, 200):
-        lookup.follow(sequence := text[:end])
-        guessed = [sequence[-1], *(token for token, _ in islice(lookup.guesses(sequence), 3))]
-        assert any((sequence + guessed[1:])[start : start + 4] == guessed for start in range(end - 1))
+def test_a_copy_is_followed_past_a_changed_name_an_insertion_and_a_gap(seed):
+    text = (np.random.default_rng(seed).permutation(200) + 55_200).tolist()  # as characters, some are surrogates
+    text[20::20] = [7] * 9
+    copy = [8 if token == 7 else token for token in (*text[:90], 1, 2, *text[90:150], *text[153:])]
+    lookup, missed = Lookup(text), []
+    for end in range(1, len(copy)):
+        lookup.follow(text + copy[:end])
+        missed += [end] * ([token for token, _ in islice(lookup.guesses(), 1)] != [copy[end]])
+    assert missed == [20, 90, 91, 92, 152, 153]
 
 
 def test_drafts_that_cannot_work_are_refused_or_passed_over(exact, quantized, long_llama):
