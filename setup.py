@@ -1,4 +1,4 @@
-"""Adds the start-up hook and the loops' bitcode to wheels and editable installs; pyproject.toml holds everything else."""
+"""Adds the start-up hook and the loops' bitcode to wheels and editable installs; pyproject.toml holds the rest."""
 
 import subprocess
 import sys

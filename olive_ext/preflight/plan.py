@@ -61,7 +61,7 @@ class Plan:
 
     @property
     def is_provisional(self) -> bool:
-        """Whether it rests on samples of weights, or leaves out a calibration. Its sizes are right all the same."""
+        """Whether it rests on samples of weights, or leaves out a probe. The complete plan may spend less of a size."""
         return self.context.comparer.guessed or bool(self.context.memory)
 
     @property

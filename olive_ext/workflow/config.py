@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 from olive_ext.common.units import parse_size
 from olive_ext.errors import OliveExtError, nearest, require_package
@@ -216,7 +216,7 @@ def load_workflow(document: Mapping[str, Any], name: str, overrides: Overrides) 
         footprints=Path(overrides.footprints or "footprints"),
         clean_cache=bool(cache_settings.get("clean_cache")),
         max_memory=min(limits, default=None),
-        checkpoint=wish,
+        checkpoint=cast(Wish, wish),
         is_search=searching,
         needs_engine=any(settings.get(key) for key in _ENGINE_KEYS)
         or any(step.transform is None for step in steps)

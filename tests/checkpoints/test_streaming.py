@@ -63,6 +63,7 @@ def hub(monkeypatch, model):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(Path("hf/hub").absolute()))
     monkeypatch.setattr(hub_requests, "_PAUSES", (0, 0, 0, 0))
     monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS", os.name == "nt", raising=False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     yield hub
     hub.stop()
