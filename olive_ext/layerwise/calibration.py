@@ -54,8 +54,9 @@ class Calibration:
         if not self.methods:
             return probing, 0
         largest = max(site.matrix.size // site.experts for site in sites if not site.is_embedding)
-        fitting = (17 * widest**2 if "gptq" in self.methods else 0) + 16 * 4 * texts.WINDOW * widest
-        fitting += 26 * min(largest, 1 << 24) + 10 * min(largest, widest**2)
+        square = widest**2 * ("gptq" in self.methods)
+        gathering = 17 * square + 16 * 4 * texts.WINDOW * widest
+        fitting = max(gathering, 10 * square + 26 * min(largest, 1 << 24) + 10 * min(largest, 4 * widest**2))
         fitting += 16 * self.tokens * widest * any(site.is_expert for site in sites)
         item = max(int(site.dtype.itemsize) for site in sites)
         return _TORCH + max(probing, fitting), 2 * self.tokens * 2 * (item + 2) * widest
