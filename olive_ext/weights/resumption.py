@@ -1,6 +1,7 @@
 """How far the writer got, so that a build whose input is slow to read can go on after a failure or a kill."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 
@@ -51,4 +52,5 @@ class Resumption:
 
     def record(self, done: int) -> None:
         """That many more are on the disk."""
-        write_atomically(self._record, b"%d" % (self.skipped + done))
+        with suppress(PermissionError):  # Windows, while another program looks at it; the next record catches up
+            write_atomically(self._record, b"%d" % (self.skipped + done))
