@@ -50,7 +50,7 @@ def main() -> None:
     row("model", "case", "free, tokens/s", "constrained, tokens/s", "slower by")
     for name in options.models:
         folder = built(work, checkpoint(name, work).absolute(), f"{name}-ours")
-        model = Model(folder, threads=options.threads, max_batch=options.batch, context=1024)
+        model = Model(folder, threads=options.threads, max_batch=options.batch, context=1024, speculation=False)
         for title, schema in (("the first schema", PERSON), ("another", SCHEMA)):
             start = time.perf_counter()
             model.prepare(PROMPT, json_schema=schema)

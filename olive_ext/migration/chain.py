@@ -66,7 +66,7 @@ class Chain:
         elif options.get("precision") in BITS:
             stock.fate = f"becomes {BUILDER}, which rounds by another method, and quantizes the embedding too"
             if options.get("int4_algo_config", "default") == "default" and options["precision"] == "int4":
-                stock.fates.append(("the head and the last MLP", "get 8 bits; see 'quantization' in docs/passes.md"))
+                stock.fates.append(("the head", "gets 8 bits; see 'quantization' in docs/passes.md"))
         self._twin(stock, BUILDER, options)
 
     def _optimum_conversion(self, stock: StockPass) -> None:
