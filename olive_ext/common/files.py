@@ -92,15 +92,21 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
     made = [folder for folder in (path, *path.parents) if not folder.exists()]
     if any(folder.is_file() for folder in (path, *path.parents)):
         raise OliveExtError(f"{path} cannot be a folder: a file is in the way. Choose another one.")
-    path.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path / LOCK)
+
+    def acquire(timeout: float) -> None:
+        while not lock.is_locked:
+            path.mkdir(parents=True, exist_ok=True)
+            with suppress(FileNotFoundError):  # the run that held the folder has removed it
+                lock.acquire(timeout=timeout)
+
     try:
-        lock.acquire(timeout=0)
+        acquire(0)
     except Timeout:
         if not wait:
             raise
         say(f"Waiting for another run that is using {path}.")
-        lock.acquire()
+        acquire(-1)
     try:
         yield
     finally:
