@@ -11,6 +11,7 @@ import numpy as np
 from olive_ext.common.privacy import import_onnxruntime
 from olive_ext.common.process import quietly
 from olive_ext.formats.spec import LOGIT_OFFSETS, WITHOUT_ARENA, GraphSpec, StateSpec
+from olive_ext.formats.wire import message
 from olive_ext.hardware.devices import CannotStart, Device
 from olive_ext.hardware.webgpu import register_plugin
 from olive_ext.providers.table import CPU, CUDA, DIRECTML, WEBGPU
@@ -64,16 +65,11 @@ def runtime_version() -> str:
     return str(runtime.__version__)
 
 
-def _field(number: int, content: bytes) -> bytes:
-    """Of a protobuf message, for fewer than 128 bytes."""
-    return bytes([number << 3 | 2, len(content)]) + content
-
-
 def _offsets_input() -> bytes:
     """A ModelProto whose graph has just that input. Protobuf merges messages that follow each other."""
-    one, int32 = _field(1, b"\x08\x01"), b"\x08\x06"
-    tensor = int32 + _field(2, one + _field(1, _field(2, b"logit_count")) + one)
-    return _field(7, _field(11, _field(1, LOGIT_OFFSETS.encode()) + _field(2, _field(1, tensor))))
+    one, free, int32 = message((1, 1)), message((2, "logit_count")), 6
+    tensor = message((1, int32), (2, message((1, one), (1, free), (1, one))))
+    return message((7, message((11, message((1, LOGIT_OFFSETS), (2, message((1, tensor))))))))
 
 
 def open_session(
