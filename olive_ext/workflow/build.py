@@ -1,7 +1,7 @@
 """Builds a run of streaming passes into a folder: plans, checks that it fits, and writes once."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -61,8 +61,11 @@ class Builder:
         with ExitStack() as held:
             work = None
             if plan.context.memory:
-                cache = self.cache or Cache(Path(held.enter_context(TemporaryDirectory())))
-                work = held.enter_context(cache.workspace(f"{self.key(source, plan)}-work", resume=not self.rebuild))
+                if self.cache:
+                    kept = self.cache.workspace(f"{self.key(source, plan)}-work", resume=not self.rebuild)
+                    with suppress(OSError):  # a cache that cannot be written is told of when the build is recorded
+                        work = held.enter_context(kept)
+                work = work or Path(held.enter_context(TemporaryDirectory()))
             if plan.is_provisional:
                 context = Context(self.provider, Comparer(thorough=True), work=work)
                 steps = [result.step for result in plan.passes]

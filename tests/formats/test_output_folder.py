@@ -71,6 +71,7 @@ def die_at(point, job):
 
 @posix
 @pytest.mark.parametrize("other_config", [False, True])
+@pytest.mark.slow
 def test_a_kill_before_every_change_to_a_file(two_builds, other_config):
     newer, earlier, clean = two_builds
     if other_config:
@@ -91,6 +92,7 @@ def test_a_kill_before_every_change_to_a_file(two_builds, other_config):
 
 
 @posix
+@pytest.mark.slow
 def test_kills_and_interrupts_at_fifty_seeded_moments(two_builds):
     newer, earlier, clean = two_builds
     restore_earlier()

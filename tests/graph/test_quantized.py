@@ -37,6 +37,7 @@ def test_a_model_equals_transformers_on_the_same_weights_dequantized(provider, o
 
 
 @pytest.mark.parametrize(("workflow", "ceiling"), [("llama_v2_cpu", 0.13), ("llama_v2_dml", 0.095)])
+@pytest.mark.slow
 def test_the_kl_of_a_real_model(workflow, ceiling, tmp_path):
     source = checkpoints.from_hub("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
     models = (source_at(str(path), prefer_checkpoint=True) for path in (run(workflow, source), source))

@@ -141,6 +141,7 @@ def test_a_stock_workflow_in_trouble_is_pointed_here(llama, program, entry):
 
 
 @pytest.mark.skipif(not RECIPES.is_dir(), reason="OLIVE_RECIPES names no folder")
+@pytest.mark.slow
 def test_published_recipes_build_on_a_small_model_of_their_family():
     families = {"SmolLM3": "smollm3", "Qwen2.5": "qwen2", "Distill-Qwen": "qwen2", "Qwen3-": "qwen3", "Phi-": "phi3"}
     families |= {"Mistral-NeMo": "mistral", "translategemma": "gemma3_text", "bert": "bert"}

@@ -22,6 +22,7 @@ RELEASE = Path(__file__).parents[1] / "data/0.2"
 LENIENT = {"tokens": 64, "tolerance": dict.fromkeys(("size", "kl", "memory", "speed"), 10)}
 
 
+@pytest.mark.slow
 def test_a_lost_template_is_a_regression_and_the_last_chatting_model_stays(own_llama):
     """The accepted model is 0.2's, whose record says nothing of chatting. DirectML's models chat on the CPU."""
     shutil.copytree(RELEASE / "jobs", "nightly/jobs")

@@ -40,6 +40,7 @@ def quantizing(**options):
     return saved(document(CONVERT, OPTIMIZE, QUANTIZE | options))
 
 
+@pytest.mark.slow
 def test_promotion_skipping_regression_and_retention(own_llama):
     job = {"name": "it", "model": "checkpoint", "workflow": quantizing(bits=8)}
     saved({"jobs": [job], "retention": {"models": 1}, **QUICK}, "jobs.json")
@@ -67,6 +68,7 @@ def test_promotion_skipping_regression_and_retention(own_llama):
     assert len(list(runs.iterdir())) == 4 and not list(runs.glob("*/model")) and Manifest.of(accepted).damage() is None
 
 
+@pytest.mark.slow
 def test_no_job_takes_another_with_it(llama):
     base = {"model": str(llama.path), "workflow": "llama_v2_dml"}
     search = document(
@@ -93,6 +95,7 @@ def test_no_job_takes_another_with_it(llama):
     assert record["label"].startswith("4-bit")
 
 
+@pytest.mark.slow
 def test_a_killed_night_is_resumed(llama):
     saved({"models": str(llama.path), "workflows": ["llama_v2_cuda", "llama_v2_dml"], **QUICK}, "jobs.json")
     with running(command_line("olive-ext", "nightly", "jobs.json"), "llama_v2_dml: running") as (process, _):
@@ -105,6 +108,7 @@ def test_a_killed_night_is_resumed(llama):
     assert len(list(Path("nightly/jobs").glob("*/accepted/model.onnx"))) == 2
 
 
+@pytest.mark.slow
 def test_a_cluster_with_a_worker_killed_in_mid_job(llama):
     pytest.importorskip("distributed")
     base = {"model": str(llama.path), "workflow": "llama_v2_cpu"}

@@ -21,7 +21,19 @@ from olive_ext.workflow.forecast import run_preflight
 from olive_ext.workflow.run import builder_for
 from support import checkpoints
 from support.machines import pretend_gpus
-from support.workflows import CONVERT, HALF, OPTIMIZE, command, contents, document, last_footprint, run, workflow_of
+from support.workflows import (
+    CONVERT,
+    HALF,
+    OPTIMIZE,
+    QUANTIZE,
+    command,
+    contents,
+    document,
+    last_footprint,
+    run,
+    saved,
+    workflow_of,
+)
 
 
 def checked(workflow, model, **options):
@@ -46,9 +58,10 @@ def llama_7b(tmp_path):
     return tmp_path / "7b"
 
 
-@pytest.mark.parametrize(("workflow", "least"), [("llama_v2_dml", 0.8), ("llama_v2_dml_fp16", 0.98)])
+@pytest.mark.parametrize(("workflow", "least"), [("llama_v2_dml", 0.8), ("llama_v2_dml_fp16", 0.98), (None, 0.98)])
 def test_estimates_against_a_real_run(tmp_path, workflow, least):
     """A size budget is an upper bound: the probe finds this random head not worth all of it."""
+    workflow = workflow or saved(document(CONVERT, HALF, QUANTIZE, provider="Dml"))
     made = checkpoints.make(tmp_path / "source", "llama", torch.bfloat16, vocab_size=200_000)
     arguments = ("--config", workflow, "-m", made.path, "-o", "out")
     estimate = json.loads(command("olive-ext", "preflight", *arguments, "--json").stdout)

@@ -8,6 +8,7 @@ import os
 import random
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -31,30 +32,15 @@ from support import checkpoints, decoding
 from support.decoding import error
 from support.families import CASES, HYBRIDS, long_rope
 from support.prequantized import save_grouped
+from support.providers import LIMIT, assert_right_on, logits
 from support.servers import served
 from support.workflows import CONVERT, HALF, MERGE, OPTIMIZE, QUANTIZE, build, command, python, run
 
-LIMIT = 2e-2
 IS_HERE = DIRECTML.name in onnxruntime.get_available_providers() and gpus_for(DIRECTML)
 pytestmark = pytest.mark.skipif(not IS_HERE and not os.environ.get("OLIVE_EXT_TEST_DIRECTML"), reason="needs DirectML")
 
 
-def logits(model, prompts=(11, 3), steps=5, prefix=None):
-    """After each prompt, and after each of some further tokens."""
-    backend, found = model._backend, []
-    for count in prompts:
-        ids = np.random.default_rng(count).integers(3, 300, (1, count + steps))
-        backend.resize(1, model.context, ())
-        for start, stop in [(0, count), *((index, index + 1) for index in range(count, count + steps))]:
-            found.append(backend.run(0, ids[:, start:stop], np.array([stop]), prefix).astype(np.float32))
-    return np.concatenate(found)
-
-
-def assert_right(folder, context=32, **options):
-    on_gpu, on_cpu = (Model(folder, provider=kind, context=context, threads=1) for kind in ("dml", "cpu"))
-    assert on_gpu.place.startswith("DirectML")
-    found, expected = logits(on_gpu, **options), logits(on_cpu, **options)
-    assert max(map(error, found, expected)) < LIMIT
+assert_right = partial(assert_right_on, "dml")
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case not in HYBRIDS])
@@ -171,7 +157,8 @@ def test_repacked_gptq(own_llama, settings):
 
 
 def test_a_calibrated_build(llama):
-    assert_right(run("llama_v2_dml_calibrated", llama.path))
+    *passes, quantize = read_workflow(find_workflow("llama_v2_dml_calibrated"))["passes"].values()
+    assert_right(build(llama.path, *passes, quantize | {"calibration_tokens": 256}, provider="Dml"))
 
 
 def test_the_candidates_of_the_search(llama):

@@ -166,7 +166,7 @@ def test_repacked_gptq(own_llama, settings):
 def test_a_calibrated_build(llama):
     *passes, quantize = read_workflow(find_workflow("llama_v2_dml_calibrated"))["passes"].values()
     errors = []
-    for name, last in (("calibrated", quantize), ("plain", QUANTIZE)):
+    for name, last in (("calibrated", quantize | {"calibration_tokens": 256}), ("plain", QUANTIZE)):
         assert_right(folder := build(llama.path, *passes, last, provider="WebGpu", output=name))
         errors.append(decoding.logit_error(folder, llama.model))
     assert errors[0] < 1.5 * errors[1]

@@ -22,6 +22,7 @@ def candidates():
     return {one.label: one for one in read_footprints([Path("footprints")])}
 
 
+@pytest.mark.slow
 def test_the_shipped_search_then_select(llama, tmp_path):
     from olive.engine.footprint import Footprint
 
