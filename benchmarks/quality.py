@@ -64,7 +64,7 @@ class LlamaCpp:
             (self.folder / "partial.gguf").rename(self.folder / name)
 
     def reading(self, program: str, model: str, text: Path, tokens: int) -> list[object]:
-        settings = "-c", WINDOW, "-b", WINDOW, "--chunks", tokens // WINDOW, "-t", self.threads, "--no-warmup"
+        settings = "-c", WINDOW, "-b", WINDOW, "--chunks", tokens // WINDOW, "-t", self.threads
         return [self.programs / program, "-m", model, "-f", text, "--no-escape", *settings]
 
     def divergence(self, model: str, text: Path, tokens: int) -> str:
