@@ -179,7 +179,10 @@ def write(
 
     def flush_behind() -> None:
         """Lets the disk work while the processor does, so that little is left for the final flush."""
-        while not stop.wait(_POLL_SECONDS):
+        stopped = False
+        while not stopped:
+            if (stopped := stop.wait(_POLL_SECONDS)) and not resumption:  # or else all that was done is recorded
+                break
             with turn:
                 names, done = list(unflushed), queue.done
                 unflushed.clear()

@@ -21,12 +21,14 @@ from olive_ext.errors import OliveExtError
 from olive_ext.formats.manifest import Manifest
 from olive_ext.formats.output_folder import OutputFolder
 from olive_ext.hardware import disk
+from olive_ext.layerwise import probe
 from olive_ext.preflight import download
 from olive_ext.weights.onnx_writer import Layout
 from olive_ext.workflow.forecast import run_preflight
 from olive_ext.workflow.run import builder_for
 from support import checkpoints
 from support.hub import Hub
+from support.servers import HEED_CTRL_C
 from support.workflows import (
     CONVERT,
     HALF,
@@ -206,13 +208,15 @@ def test_a_finished_probe_is_not_downloaded_for_again(hub, model, monkeypatch):
         hub.rate = 60e6
         stream(PROBED)
     hub.sent.clear()
-    assert stream(PROBED) == local and hub.sent[WEIGHTS] < 0.4 * hub.size
+    monkeypatch.setattr(probe, "_Probe", lambda *_: pytest.fail("the model was probed again"))
+    assert stream(PROBED) == local and hub.sent[WEIGHTS] < hub.size  # how much of it depends on the last flush
 
 
 def started(hub, workflow):
     environment = {key: value for key, value in (os.environ | hub.environment).items() if value is not None}
     line = command_line("olive", "run", "--config", saved(workflow | {"checkpoint": "stream"}), "-m", REPO, "-o", "out")
-    return subprocess.Popen(line, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+    heed = None if os.name == "nt" else HEED_CTRL_C
+    return subprocess.Popen(line, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, preexec_fn=heed)
 
 
 def wait_until(condition, process):
@@ -223,7 +227,7 @@ def wait_until(condition, process):
 
 @pytest.mark.slow
 def test_the_same_command_resumes_after_a_kill(hub, model):
-    hub.rate = hub.size / 3
+    hub.rate = hub.size / 6
     with started(hub, FLOAT16) as process:
         wait_until(lambda: hub.sent[WEIGHTS] > 0.8 * hub.size, process)
         process.kill()

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from olive_ext.cli.commands.chat import piped_messages
-from support.servers import kill_tree, until
+from support.servers import HEED_CTRL_C, kill_tree, until
 from support.workflows import command_line
 
 CTRL_C, CTRL_D, UP = "\x03", "\x04", "\x1b[A"
@@ -34,7 +34,9 @@ class Terminal:
     def __init__(self, line):
         self.screen, (self._ours, theirs) = "", pytest.importorskip("pty").openpty()
         environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
-        self.process = subprocess.Popen(line, stdin=theirs, stdout=theirs, stderr=theirs, env=environment)
+        self.process = subprocess.Popen(
+            line, stdin=theirs, stdout=theirs, stderr=theirs, env=environment, preexec_fn=HEED_CTRL_C
+        )
         self._theirs = theirs
 
     def type(self, keys, then=""):

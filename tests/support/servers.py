@@ -3,15 +3,20 @@
 import contextlib
 import json
 import re
+import signal
 import socket
 import subprocess
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
 
 from support.workflows import command_line
+
+HEED_CTRL_C = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+"""For a child's `preexec_fn`: tests that run in the background would pass on an ignored SIGINT."""
 
 
 def free_port():
