@@ -11,7 +11,7 @@ from itertools import count
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download, hf_hub_url
 
 from olive_ext.checkpoints import hub_requests
 from olive_ext.checkpoints.locations import open_repository
@@ -61,7 +61,9 @@ def hub(monkeypatch, model):
     hub.size = len(hub.files[WEIGHTS][0])
     monkeypatch.setattr(constants, "ENDPOINT", hub.front.address)
     template = hub.front.address + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    for module in (constants, file_download):  # huggingface_hub 0.36 reads its own copy
+        monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+    assert hf_hub_url(REPO, WEIGHTS).startswith(hub.front.address)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(Path("hf/hub").absolute()))
     monkeypatch.setattr(hub_requests, "_PAUSES", (0, 0, 0, 0))
     monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10)

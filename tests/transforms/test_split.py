@@ -63,6 +63,8 @@ def test_stages_give_the_whole_models_logits(family, passes, provider, count):
 )
 def test_experts_hybrids_and_shared_caches_are_split(case, passes, provider):
     model_type, settings = CASES[case]
+    if case == "gpt-oss" and not checkpoints.has_runtime("1.28"):
+        pytest.skip("this ONNX Runtime's experts are wrong on CUDA")
     if case == "gemma4":
         settings = settings | {"num_hidden_layers": 6, "layer_types": settings["layer_types"][:2] * 3}
     made = checkpoints.make("source", model_type, **settings)
