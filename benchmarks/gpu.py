@@ -57,6 +57,9 @@ def prompt(length: int) -> list[int]:
 
 def ours(folder: str, context: int, provider: Provider) -> Turn:
     model = Model(folder, provider=provider.kind, context=context, speculation=False)
+    if provider is DIRECTML and counter("dispatches") is not None:  # no shader runs, so logits are whatever was there
+        run = model._backend.run
+        model._backend.run = lambda *step: np.zeros_like(run(*step))
     return lambda length, new: model.generate(prompt(length), max_tokens=new, end_ids=[], model_defaults=False)
 
 

@@ -25,7 +25,7 @@ _SLICE, _LEAST_FILLED, _PAUSE = 16 * MIB, 0.9, 0.2
 
 def _on_request() -> bool:
     with suppress(OSError):
-        return "[madvise]" in _SETTING.read_text()
+        return psutil.LINUX and "[madvise]" in _SETTING.read_text()
     return False
 
 

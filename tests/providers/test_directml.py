@@ -27,6 +27,7 @@ from olive_ext.graph.check import provider_faults
 from olive_ext.hardware.devices import gpus_for
 from olive_ext.providers.table import DIRECTML
 from olive_ext.runtime import Model
+from olive_ext.runtime.huge_pages import HugePages
 from olive_ext.workflow.file import find_workflow, read_workflow
 from support import checkpoints, decoding
 from support.decoding import error
@@ -308,6 +309,11 @@ def test_the_commands_use_the_gpu_and_keep_standard_output_clean(built, long_lla
         for _ in range(2):
             reply = requests.post(f"{url}/v1/chat/completions", json=asked).json()
             assert reply["choices"][0]["message"]["content"] == answer["text"]
+
+
+def test_a_large_model_asks_nothing_of_linux():
+    """Wine shows the host's settings to Windows programs."""
+    assert HugePages(1 << 30)._earlier is None
 
 
 def test_a_folder_of_0_2_runs_on_the_cpu_instead():
