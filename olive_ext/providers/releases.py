@@ -28,10 +28,14 @@ def needs_of(nodes: Iterable[Any]) -> tuple[str, ...]:
     return tuple(sorted(found))
 
 
+def release_of(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
+
+
 def require_runtime(needs: Iterable[str], provider: Provider, version: str) -> None:
     since = _SINCE_ON_CUDA if provider is CUDA else _SINCE
     oldest, need = max(((since[need], need) for need in needs if need in since), default=((0, 0), ""))
-    if tuple(map(int, version.split(".")[:2])) < oldest:
+    if release_of(version) < oldest:
         raise OliveExtError(
             f"The model has {need}, which need ONNX Runtime {oldest[0]}.{oldest[1]} or newer on {provider.title}, and "
             f"this is {version}. Run `pip install --upgrade {provider.packages[0]}`."

@@ -12,7 +12,7 @@ from olive_ext.common.units import MIB
 from olive_ext.errors import OliveExtError
 from olive_ext.formats.spec import LOGIT_OFFSETS, GraphSpec, ModelSpec
 from olive_ext.hardware.devices import CannotStart, Device
-from olive_ext.providers.releases import EXPERTS
+from olive_ext.providers.releases import EXPERTS, release_of
 from olive_ext.runtime.backend import IDLE
 from olive_ext.runtime.device_session import DeviceSession
 from olive_ext.runtime.folder import BuiltModel
@@ -66,7 +66,7 @@ def _trial_sizes(spec: ModelSpec, devices: Sequence[Device]) -> list[range]:
         return []
     if len(on_gpu) < len(devices):  # the CPU has another kernel from two rows on
         return [range(1, 2)]
-    release = tuple(map(int, runtime_version().split(".")[:2]))
+    release = release_of(runtime_version())
     batched = all(one.fused_batches_since and release >= one.fused_batches_since for one in on_gpu)
     return [range(1, min(one.fused_rows for one in on_gpu) + 1), *[_FUSED_BATCHES] * batched]
 

@@ -15,7 +15,9 @@ import transformers
 from olive_ext.errors import OliveExtError
 from support import checkpoints, decoding
 from support.decoding import error, logit_error, operators
-from support.workflows import CONVERT, HALF, MERGE, OPTIMIZE, QUANTIZE, build, contents, last_footprint, run
+from support.workflows import CONVERT, HALF, MERGE, OPTIMIZE, QUANTIZE, build, contents, document, last_footprint, run
+
+UNPROBED = document(CONVERT, HALF, MERGE, QUANTIZE | {"probe": False}, provider="Dml")
 
 PAIR = CONVERT | {"decoder_pair": True}
 
@@ -176,15 +178,15 @@ def test_bytes_do_not_depend_on_threads(tmp_path):
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="counts the bytes that system calls move")
-@pytest.mark.parametrize("workflow", ["llama_v2_dml", "llama_v2_dml_fp16"])
-def test_the_chain_streams_the_checkpoint_and_writes_once(tmp_path, llama, workflow):
+@pytest.mark.parametrize(("workflow", "sweeps"), [(UNPROBED, 1.1), ("llama_v2_dml_fp16", 1.1), ("llama_v2_dml", 2.2)])
+def test_the_chain_streams_the_checkpoint_and_writes_once(tmp_path, llama, workflow, sweeps):
+    """The default's probe reads the matrices too."""
     run(workflow, llama.path, "warm")
     made = checkpoints.make(tmp_path / "source", "llama", hidden_size=1024, intermediate_size=2048)
     before = psutil.Process().io_counters()
     written = decoding.weight_bytes(run(workflow, made.path))
     after = psutil.Process().io_counters()
     assert after.write_chars - before.write_chars < 1.1 * written
-    sweeps = 2.2 if workflow == "llama_v2_dml" else 1.1  # the probe reads the matrices too
     assert after.read_chars - before.read_chars < sweeps * (made.path / "model.safetensors").stat().st_size + written
 
 
@@ -298,6 +300,7 @@ def test_a_real_model_moved_elsewhere_generates_in_genai(tmp_path):
     assert "Paris" in tokenizer.decode(decoding.genai_tokens(moved, prompt, 20))
     assert transformers.AutoTokenizer.from_pretrained(moved).chat_template == tokenizer.chat_template
     assert sum(path.stat().st_size for path in run("llama_v2_dml", source).iterdir()) <= 100 << 20  # Q4_K_M's size
+    assert sum(path.stat().st_size for path in run(UNPROBED, source).iterdir()) <= 95 << 20
     exact = run("llama_v2_cpu_fp32", source)
     model = checkpoints.load(source)
     assert logit_error(exact, model) < 1e-4
