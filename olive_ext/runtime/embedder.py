@@ -12,7 +12,6 @@ import numpy as np
 
 from olive_ext.common.units import format_size
 from olive_ext.errors import OliveExtError, nearest
-from olive_ext.formats.manifest import Manifest
 from olive_ext.formats.memory import EMBEDDING_BATCH
 from olive_ext.hardware.devices import CannotStart, Device, located
 from olive_ext.hardware.machine import physical_cores
@@ -38,11 +37,6 @@ class Embeddings:
     token_counts: list[int]
     truncated: list[int]
     """The indices of the texts that were cut to the model's limit."""
-
-
-def holds_embedder(location: str | Path) -> bool:
-    spec = Manifest.of(Path(location).expanduser()).spec
-    return spec is not None and spec.embedding is not None
 
 
 def batches_of(lengths: Sequence[int], most_padding: int) -> Iterator[list[int]]:

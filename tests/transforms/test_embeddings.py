@@ -15,7 +15,8 @@ from olive_ext.formats.memory import EMBEDDING_BATCH
 from olive_ext.hardware.devices import Device
 from olive_ext.hardware.machine import Supply
 from olive_ext.runtime import Model
-from olive_ext.runtime.embedder import Embedder, batches_of, holds_embedder
+from olive_ext.runtime.embedder import Embedder, batches_of
+from olive_ext.runtime.folder import read_folder
 from support import checkpoints, embeddings
 from support.embeddings import BUILD, CASES, LIMIT, TEXTS, dense, distance, reference, write
 from support.workflows import QUANTIZE, build, command, python, run
@@ -151,7 +152,9 @@ def test_bad_calls(built, exact):
     ]:
         with pytest.raises(OliveExtError, match=message):
             embedder.embed(texts, **options)
-    assert holds_embedder(built) and not holds_embedder(exact) and not holds_embedder("nowhere")
+    assert read_folder(built, embeds=None).spec.embedding and not read_folder(exact, embeds=None).spec.embedding
+    with pytest.raises(OliveExtError, match="no folder 'nowhere'"):
+        read_folder("nowhere", embeds=None)
     with pytest.raises(OliveExtError, match="holds no embedding model"):
         Embedder(exact)
     with pytest.raises(OliveExtError, match="olive-ext embed"):
