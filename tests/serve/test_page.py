@@ -197,6 +197,11 @@ def test_the_real_server_and_its_failures(page, quantized):
         assert requests.post(f"{url}/markdown", "a" * (MAX_MARKDOWN + 1), headers=key).status_code == 413
         sparse_table = "|a" * 100 + "\n" + "|-" * 100 + "\na" * 9999
         assert requests.post(f"{url}/markdown", sparse_table, headers=key).status_code == 413
+        # A sampled answer may end before its limit, and a greedy one of this model never does.
+        page.route(
+            "**/chat/completions",
+            lambda route: route.continue_(post_data=route.request.post_data_json | {"temperature": 0}),
+        )
         page.goto(url)
         expect(status).to_contain_text("needs its API key")
         page.get_by_label("API key").fill("钥匙")

@@ -31,12 +31,16 @@ def _readers_of_norm(site: Site, by_node: dict[ir.Node, Site]) -> list[Site]:
     return [reader for reader in readers if reader] if plain and all(readers) else []
 
 
+def _unscaled_maker(x: ir.Value | None) -> ir.Node | None:
+    """Looks past any Mul by a number, such as those that keep float16 from overflowing."""
+    maker = sole_maker(x)
+    return _unscaled_maker(maker.inputs[0]) if maker and factor_of(maker) else maker
+
+
 def _feeder(x: ir.Value | None, by_node: dict[ir.Node, Site]) -> Site | None:
     """The MatMul by whose result `x` has just been multiplied."""
-    maker = sole_maker(x)
-    if maker and factor_of(maker):
-        return _feeder(maker.inputs[0], by_node)
-    feeder = sole_maker(maker.inputs[1]) if maker and maker.op_type == "Mul" else None
+    maker = _unscaled_maker(x)
+    feeder = _unscaled_maker(maker.inputs[1]) if maker and maker.op_type == "Mul" else None
     return by_node.get(feeder) if feeder else None
 
 
