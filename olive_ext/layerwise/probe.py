@@ -24,7 +24,7 @@ from olive_ext.quant.balance import Observation, column_energy, feature_energy, 
 from olive_ext.weights import arrays
 from olive_ext.weights.recipe import PIECE, bands
 
-PROBE_TOKENS = 96
+PROBE_TOKENS = 48
 MOST_THREADS = 8
 _ROUNDING = 0.006
 """The squared error of 4-bit weights in blocks of 32, as a share of their own squares."""
@@ -50,7 +50,7 @@ class _Multiplier:
             weights = arrays.to_float32(matrix.read_rows(rows))
             return self._session.run({"w": weights, "x": features})["y"], column_energy(weights[::7])
 
-        height = max((16 if matrix.strided else 1) * PIECE // matrix.width, 128)
+        height = max((16 if matrix.strided else 2) * PIECE // matrix.width, 128)
         products, columns = zip(*each(band, bands(site.rows_of(expert), height)), strict=True)
         return np.ascontiguousarray(np.concatenate(products).T), np.mean(columns, 0)
 

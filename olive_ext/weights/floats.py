@@ -12,7 +12,7 @@ from numba.extending import intrinsic
 from olive_ext.weights.native import Kernel
 
 kernel = Kernel
-_inlined = njit(inline="always")
+inlined = njit(inline="always")
 u32, f32 = np.uint32, np.float32
 
 
@@ -25,32 +25,32 @@ def _bitcast(source: Any, target: Any) -> Any:
     return intrinsic(cast)
 
 
-_as_float = _bitcast(types.uint32, types.float32)
+from_bits = _bitcast(types.uint32, types.float32)
 _as_bits = _bitcast(types.float32, types.uint32)
 
 
-@_inlined
+@inlined
 def from_bfloat16(bits: Any) -> Any:
-    return _as_float(u32(u32(bits) << u32(16)))
+    return from_bits(u32(u32(bits) << u32(16)))
 
 
-@_inlined
+@inlined
 def from_float16(bits: Any) -> Any:
     size = u32((u32(bits) & u32(0x7FFF)) << u32(13))
     normal = u32(size + u32(112 << 23))
-    subnormal = _as_bits(_as_float(u32(size + u32(113 << 23))) - f32(2.0**-14))
+    subnormal = _as_bits(from_bits(u32(size + u32(113 << 23))) - f32(2.0**-14))
     wide = subnormal if size < u32(1 << 23) else normal
     wide = u32(size | u32(0x7F800000)) if size >= u32(31 << 23) else wide
-    return _as_float(u32(wide | ((u32(bits) & u32(0x8000)) << u32(16))))
+    return from_bits(u32(wide | ((u32(bits) & u32(0x8000)) << u32(16))))
 
 
-@_inlined
+@inlined
 def to_float16(value: Any) -> Any:
     """Rounds a finite value within float16's range to the nearest, ties to even."""
     bits = _as_bits(value)
     size = u32(bits & u32(0x7FFFFFFF))
     normal = u32(u32(size - u32(112 << 23) + u32(0xFFF) + ((size >> u32(13)) & u32(1))) >> u32(13))
-    subnormal = u32(_as_bits(_as_float(size) + f32(0.5)) - u32(126 << 23))
+    subnormal = u32(_as_bits(from_bits(size) + f32(0.5)) - u32(126 << 23))
     narrow = subnormal if size < u32(113 << 23) else normal
     return np.uint16(narrow | ((bits >> u32(16)) & u32(0x8000)))
 

@@ -5,7 +5,7 @@ Every chunk has a fixed place, so the bytes depend on neither the number of thre
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +19,7 @@ from olive_ext.weights.joint import Joint, Output
 from olive_ext.weights.recipe import PIECE, Recipe, bands
 from olive_ext.weights.resumption import Resumption
 
-_PLAIN_CHUNK = 2 * PIECE
+_PLAIN_CHUNK = 4 * PIECE
 _MIN_STRIDED_ROWS = 1024
 _THREAD_OVERHEAD = 3 * MIB
 _ALLOCATOR_SLACK = 1.2
@@ -69,6 +69,11 @@ def _chunk_shape(task: Recipe | Joint, effort: Effort) -> tuple[int, int]:
     return -(-matrix.height // count), columns
 
 
+def _left_behind(task: Recipe | Joint) -> int:
+    """How many of a thread's results may wait to be written while it goes on. Those of a quantizer are small."""
+    return 2 if isinstance(task, Joint) and not task.source.strided else 0
+
+
 def _chunks(tasks: list[Recipe | Joint], effort: Effort) -> Iterator[tuple[int, _Chunk]]:
     for index, task in enumerate(tasks):
         matrix = matrix_of(task)
@@ -84,6 +89,7 @@ def working_bytes(recipes: Iterable[Recipe], effort: Effort) -> int:
     for task in tasks_of(recipes):
         rows, columns = _chunk_shape(task, effort)
         need = task.working_bytes(rows) if isinstance(task, Joint) else task.working_bytes(rows, columns)
+        need += _left_behind(task) * _bytes_of(task) * rows // matrix_of(task).height
         needs += [need + _THREAD_OVERHEAD] * min(effort.threads, -(-matrix_of(task).size // (rows * columns)))
     return int(sum(sorted(needs)[-effort.threads :]) * _ALLOCATOR_SLACK)
 
@@ -150,32 +156,42 @@ def write(
     queue, unflushed = _Queue(tasks[skipped:], effort), set[str]()
     turn, stop = threading.Lock(), threading.Event()
 
+    open_file: dict[str, BinaryIO] = {}
+
+    def put(index: int, results: list[tuple[Recipe, int, np.ndarray]]) -> None:
+        """Runs on one thread. A file takes one write at a time, and the system would make the others spin."""
+        done, names = 0, set()
+        for recipe, offset, values in results:
+            if place := places.get(recipe):
+                if place.file not in open_file:
+                    closing.close()
+                    open_file.clear()
+                    open_file[place.file] = closing.enter_context((folder / place.file).open("r+b"))
+                file = open_file[place.file]
+                file.seek(place.offset + offset)
+                done += file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+                file.flush()
+                names.add(place.file)
+        results.clear()
+        with turn:
+            advance(done)
+            unflushed.update(names)
+            queue.finish(index)
+            if resumption:
+                resumption.on_done(queue.done)
+
     def work() -> None:
-        with ExitStack() as stack:
-            name = None
-            file: BinaryIO
-            while not stop.is_set():
-                with turn:
-                    index, chunk = queue.take()
-                if chunk is None:
-                    return
-                done, names = 0, set()
-                for recipe, offset, values in _results(chunk):
-                    if place := places.get(recipe):
-                        if place.file != name:
-                            stack.close()
-                            name, file = place.file, stack.enter_context((folder / place.file).open("r+b"))
-                        file.seek(place.offset + offset)
-                        done += file.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
-                        file.flush()
-                        names.add(place.file)
-                del values  # or it would stay beside the next chunk
-                with turn:
-                    advance(done)
-                    unflushed.update(names)
-                    queue.finish(index)
-                    if resumption:
-                        resumption.on_done(queue.done)
+        under_way: list[Future[None]] = []
+        while not stop.is_set():
+            with turn:
+                index, chunk = queue.take()
+            if chunk is None:
+                break
+            under_way.append(scribe.submit(put, index, list(_results(chunk))))
+            while len(under_way) > _left_behind(chunk.task):
+                under_way.pop(0).result()
+        for future in under_way:
+            future.result()
 
     def flush_behind() -> None:
         """Lets the disk work while the processor does, so that little is left for the final flush."""
@@ -192,7 +208,7 @@ def write(
                 resumption.record(done)
             behind(skipped + done)
 
-    with ThreadPoolExecutor(effort.threads + 1) as pool:
+    with ExitStack() as closing, ThreadPoolExecutor(1) as scribe, ThreadPoolExecutor(effort.threads + 1) as pool:
         try:
             flusher = pool.submit(flush_behind)
             pending = {pool.submit(work) for _ in range(effort.threads)}
