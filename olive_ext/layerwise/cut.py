@@ -18,6 +18,7 @@ from olive_ext.formats.derive import role_of, state_output
 from olive_ext.graph.emit import subgraphs_of
 from olive_ext.graph.genai import recorded_decoder
 from olive_ext.graph.last_token import is_pick
+from olive_ext.graph.quantization.half_scales import readers
 from olive_ext.graph.types import infer_types
 from olive_ext.providers.table import CPU
 from olive_ext.weights.recipe import Recipe
@@ -59,7 +60,7 @@ class Part:
             tensor, name = value.const_value, value.name or ""
             assert tensor is not None
             # A float weight is an input, which saves two copies. A quantized one must be a constant to be prepacked.
-            packed = any(node.op_type.endswith(("NBits", "Quantized", "QMoE")) for node in value.consumers())
+            packed = any(node.op_type.endswith(("NBits", "Quantized", "QMoE")) for node in readers(value))
             if isinstance(tensor, Weight) and not packed:
                 graph.input.append(onnx.helper.make_tensor_value_info(name, tensor.dtype.value, tensor.shape.numpy()))
                 fed[name] = self.kept[value] if value in self.kept else tensor.numpy()

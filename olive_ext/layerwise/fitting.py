@@ -87,11 +87,11 @@ def gather_moments(name: str, batches: Iterable[Batch], algebra: Algebra, tokens
     return Moments((energy + floor).cpu().numpy(), hessian, drift, owed)
 
 
-def shared_factors(group: Sequence[Rounded], moments: Moments) -> np.ndarray:
+def shared_factors(group: Sequence[Rounded], moments: Moments, dtype: np.dtype) -> np.ndarray:
     """AWQ's search, over a sample of every 4-bit matrix that reads the input."""
     coarse = [quantized for quantized in group if quantized.spec.bits == 4]
     rows = np.concatenate([awq.sample_rows(quantized.source) for quantized in coarse])
-    return awq.best_input_scale(rows, coarse[0].spec, moments.importance)
+    return awq.best_input_scale(rows, coarse[0].spec, moments.importance, dtype)
 
 
 @dataclass

@@ -81,7 +81,7 @@ class CodesFile:
         with self.path.open("r+b") as file:
             for offset, tensor in zip(self._offsets, tensors, strict=False):
                 file.seek(offset + rows.start * (tensor.nbytes // len(rows)))
-                file.write(np.ascontiguousarray(tensor).data)
+                file.write(np.ascontiguousarray(tensor).view(np.uint8).data)
 
     def finished(self, input_scale: Recipe | None) -> Finished:
         quantized, blob, height = self.quantized, LocalFile(self.path), self.quantized.source.height

@@ -24,11 +24,11 @@ from olive_ext.quant.balance import Observation, column_energy, feature_energy, 
 from olive_ext.weights import arrays
 from olive_ext.weights.recipe import PIECE, bands
 
-PROBE_TOKENS = 48
+PROBE_TOKENS = 64
 MOST_THREADS = 8
 _ROUNDING = 0.006
 """The squared error of 4-bit weights in blocks of 32, as a share of their own squares."""
-_HEAD = 2.0
+_HEAD = 3.0
 """Tokens that compete have similar rows, so the head's own error counts for more than its input's."""
 _TINY = np.float32(1e-30)
 

@@ -74,7 +74,7 @@ class _Calibrator:
         moments = gather_moments(name, batches, self.algebra, self.sample.own_tokens, full="gptq" in self.methods)
         factors = self.factors(group[0])
         if "awq" in self.methods and self.chosen[group[0]].input_scale:
-            factors = shared_factors([self.chosen[site] for site in group], moments)
+            factors = shared_factors([self.chosen[site] for site in group], moments, group[0].dtype.numpy())
             np.save(self.files[group[0]].path.with_suffix(".npy"), factors)
         return {site: self.fitted(site, 0, factors, moments) for site in group}
 

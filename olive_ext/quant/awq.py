@@ -23,12 +23,12 @@ def output_error(rows: np.ndarray, spec: QuantSpec, energy: np.ndarray) -> float
     return float(np.square(rounded[:, : rows.shape[1]] - rows).sum(0) @ energy)
 
 
-def best_input_scale(rows: np.ndarray, spec: QuantSpec, energy: np.ndarray) -> np.ndarray:
+def best_input_scale(rows: np.ndarray, spec: QuantSpec, energy: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """The factors for the activations that round a sample of the rows best."""
     columns = np.square(rows).mean(0) + 1e-30
     tried = []
     for of_energy, of_column in _POWERS:
-        factors = around_one(columns**of_column / energy**of_energy, spec.scale_dtype)
+        factors = around_one(columns**of_column / energy**of_energy, dtype)
         wide = factors.astype(np.float32)
         tried.append((factors, output_error(rows / wide, spec, energy * np.square(wide))))
     return min(tried, key=lambda attempt: attempt[1])[0]

@@ -114,7 +114,8 @@ class QuantizedWeight(Joint):
         return values
 
     def stored_scales(self, scales: np.ndarray) -> np.ndarray:
-        return arrays.to_float16(scales) if self.spec.scale_dtype == arrays.FLOAT16 else scales
+        dtype = self.spec.scale_dtype
+        return arrays.to_float16(scales) if dtype == arrays.FLOAT16 else scales.astype(dtype, copy=False)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Turns a target size into a budget for the quantized weights, and has it spent."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Final
 
 import onnx_ir as ir
@@ -76,6 +76,8 @@ class Sizer:
             return self.target == Q4_K_M and is_mxfp4(site.matrix)  # which llama.cpp leaves as it is
 
         free = [site for site in sites if not is_fixed(site)]
+        if not scheme.provider.is_gpu and not any(graph.graph.subgraphs()):
+            mixer = Mixer(replace(scheme, half_scales=True), usual, costs)
         options = mixer.options(free, tables)
         least = sum(min(map(mixer.nbytes, group)) for group in options)
         budget = mixer.nbytes({site: usual[site].spec for site in free})

@@ -101,11 +101,15 @@ def test_a_refined_head_is_all_but_exact_for_its_first_and_last_tokens(provider,
     made = checkpoints.make("source", "llama", tie_word_embeddings=tied)
     only = {"nodes_to_include": ["/lm_head/*", *["*embed_tokens*"] * tied], "target_size": "same", "accuracy_level": 0}
     folder = build(made.path, CONVERT, OPTIMIZE if provider == "CPU" else HALF, QUANTIZE | only, provider=provider)
+
+    def relative_errors(ids):
+        found, expected = decoding.onnx_logits(folder, ids), decoding.torch_logits(made.model, ids)
+        return np.square(found - expected).reshape(-1, 320).mean(0) / np.square(expected).mean()
+
     ids = decoding.tokens(150, batch=1)
-    found, expected = decoding.onnx_logits(folder, ids), decoding.torch_logits(made.model, ids)
-    errors = np.square(found - expected).reshape(-1, 320).mean(0)
-    assert max(errors[:160].mean(), errors[-3:].mean()) < 0.05 * errors[160:-3].mean()
-    assert errors[160:-3].mean() < 0.02 * np.square(expected).mean()
+    errors = relative_errors(ids % 160)  # a tied embedding's other rows would add their error to every logit
+    assert max(errors[:160].mean(), errors[-3:].mean()) < 0.04 * errors[160:-3].mean()
+    assert relative_errors(ids)[160:-3].mean() < 0.02
 
 
 @pytest.mark.parametrize("wide", [["q"], ["v"], ["k", "v", "o"], ["up", "down"]])

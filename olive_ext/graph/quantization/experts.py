@@ -8,6 +8,7 @@ from onnx_ir import Value
 
 from olive_ext.common.privacy import import_onnxruntime
 from olive_ext.graph.emit import MICROSOFT, Emitter
+from olive_ext.graph.quantization.half_scales import widened
 from olive_ext.graph.quantization.scheme import Scheme
 from olive_ext.graph.quantization.sites import Site
 from olive_ext.quant.blockwise import QuantizedWeight, Rescaled
@@ -53,9 +54,8 @@ def quantized_experts(e: Emitter, first: Stack, second: Stack, scheme: Scheme) -
     for own, quantized in ((site, gate_up), (down_site, down)):
         count = 2 if scheme.is_symmetric(own) else 3
         names = (f"{own.name}_{suffix}" for suffix in (f"Q{quantized.spec.bits}", "scales", "zero_points")[:count])
-        codes, scales, *points = (
-            e.weight(name, regrouped(part, own.experts)) for name, part in zip(names, quantized.outputs, strict=False)
-        )
+        parts = zip(names, quantized.outputs, strict=False)
+        codes, scales, *points = widened(e, [e.weight(name, regrouped(p, own.experts)) for name, p in parts], own.dtype)
         inputs += [codes, scales, node.inputs[own.slot + 1] if len(node.inputs) > own.slot + 1 else None]
         zeros += points
     settings = {name: attribute.value for name, attribute in node.attributes.items()}

@@ -13,6 +13,7 @@ from olive_ext.graph.genai import recorded_decoder
 from olive_ext.graph.last_token import pick_early
 from olive_ext.graph.quantization.experts import quantized_experts
 from olive_ext.graph.quantization.fold_scales import fold_scales
+from olive_ext.graph.quantization.half_scales import widened
 from olive_ext.graph.quantization.pack_qkv import find_groups
 from olive_ext.graph.quantization.scheme import Scheme
 from olive_ext.graph.quantization.sites import Site, find_heads
@@ -27,15 +28,16 @@ class _Quantizer:
         self.e, self.scheme = Emitter(model.graph), scheme
         self._scaled: dict[object, Value] = {}
 
-    def tensors(self, name: str, quantized: QuantizedWeight, blocks: int) -> list[list[Value]]:
+    def tensors(self, site: Site, quantized: QuantizedWeight, blocks: int) -> list[list[Value]]:
         """Of each stored matrix, with rows of that many blocks. A runtime adds the padding as it loads the model."""
         e, spec = self.e, quantized.spec
         bits, found = 4 if spec.planes else spec.bits, []
         layouts = dataclasses.replace(spec, bits=bits, blocks=blocks).tensor_layouts(quantized.source.height)
         for plane, parts in zip(("_high", "_low") if spec.planes else ("",), quantized.stored, strict=True):
-            names = (f"{name}{plane}_{suffix}" for suffix in (f"Q{bits}", "scales", "zero_points"))
+            names = (f"{site.name}{plane}_{suffix}" for suffix in (f"Q{bits}", "scales", "zero_points"))
             stored = [e.weight(*pair) for pair in zip(names, parts, strict=True)]
-            found.append([self.padded(value, shape[1]) for value, (_, shape) in zip(stored, layouts, strict=True)])
+            whole = [self.padded(value, shape[1]) for value, (_, shape) in zip(stored, layouts, strict=True)]
+            found.append(widened(e, whole, site.dtype))
         return found
 
     def padded(self, value: Value, length: int) -> Value:
@@ -82,7 +84,7 @@ class _Quantizer:
         )
         matmuls = [
             e.node(f"{MICROSOFT}::MatMulNBits", x, *tensors[: 2 if implied else 3], **settings)
-            for tensors in self.tensors(site.name, quantized, blocks)
+            for tensors in self.tensors(site, quantized, blocks)
         ]
         matmul = e.node("Add", *(plane.outputs[0] for plane in matmuls)) if spec.planes else matmuls[0]
         matmul.metadata_props.update(node.metadata_props)
@@ -108,7 +110,7 @@ class _Quantizer:
 
         def times(value: Value | None, attribute: str) -> Value | None:
             factor = node.attributes.get_float(attribute, 1.0)
-            return value if factor == 1 else e("Mul", value, np.array(factor, spec.scale_dtype))
+            return value if factor == 1 else e("Mul", value, np.array(factor, site.dtype.numpy()))
 
         y = times(product, "alpha")
         if site.rank > 2 and len(getattr(node.inputs[0], "shape", None) or ()) < site.rank:
@@ -139,8 +141,8 @@ class _Quantizer:
             numbers = e.cast(e("Reshape", packed, [*lead, -1, 1]), site.dtype)
             if bits == 8:
                 return numbers
-            high = e("Floor", e("Mul", numbers, np.array(1 / 16, spec.scale_dtype)))
-            low = e("Sub", numbers, e("Mul", high, np.array(16, spec.scale_dtype)))
+            high = e("Floor", e("Mul", numbers, np.array(1 / 16, site.dtype.numpy())))
+            low = e("Sub", numbers, e("Mul", high, np.array(16, site.dtype.numpy())))
             return e("Reshape", e("Concat", low, high, axis=len(lead) + 1), [*lead, -1, 1])
 
         def first(count: int, value: Value, available: int) -> Value:
@@ -150,7 +152,7 @@ class _Quantizer:
             zeros = first(blocks, unpacked(e("Gather", zeros, flat)), blocks + blocks % (8 // bits))
             return e("Sub", e("Reshape", unpacked(e("Gather", codes, flat)), [*lead, blocks, spec.block]), zeros)
 
-        *upper, last = self.tensors(site.name, quantized, blocks)
+        *upper, last = self.tensors(site, quantized, blocks)
         implied = self.scheme.is_symmetric(site) and not isinstance(quantized, Repacked)
         if kept and (bits == 8 or implied):  # with a block in each row, the codes are shared with the head as they are
             per_block = (e("Reshape", value, [0, -1, 1]) for value in last[1 : 2 if implied else 3])
@@ -159,7 +161,7 @@ class _Quantizer:
             return first(width, e("Reshape", rows, [*lead, -1]), blocks * spec.block)
         total = steps(*last)
         for plane in upper:
-            total = e("Add", total, e("Mul", steps(*plane), np.array(16, spec.scale_dtype)))
+            total = e("Add", total, e("Mul", steps(*plane), np.array(16, site.dtype.numpy())))
         scales = e("Reshape", e("Gather", last[1], flat), [*lead, blocks, 1])
         rows = first(width, e("Reshape", e("Mul", total, scales), [*lead, -1]), blocks * spec.block)
         return rows if kept else e("Reshape", rows, e("Concat", e("Shape", indices), [width], axis=0))

@@ -11,6 +11,7 @@ from olive_ext.graph.quantization.sites import Site, find_heads, matches
 from olive_ext.providers.table import Provider
 from olive_ext.quant.blockwise import BLOCK_SIZES, QuantizedWeight, QuantSpec, Rounded
 from olive_ext.quant.prequantized import Repacked, group_coded
+from olive_ext.weights.arrays import BFLOAT16
 from olive_ext.weights.compare import Comparer
 
 QuantizedWeights = dict[Site, QuantizedWeight]
@@ -36,6 +37,8 @@ class Scheme:
     eight_bit_nodes: tuple[str, ...] = ()
     decodes: bool = False
     """Whether the model will be run one token at a time."""
+    half_scales: bool = False
+    """Whether a float32 graph stores its scales in bfloat16, which has the same range, and widens them as it loads."""
 
     @property
     def shortest_block(self) -> int:
@@ -44,7 +47,8 @@ class Scheme:
 
     def spec(self, site: Site, bits: int, block: int) -> QuantSpec:
         planes = bits == 8 and self.decodes and not self.provider.fused_8_bits
-        return QuantSpec(bits, block, math.ceil(site.matrix.width / block), site.dtype.numpy(), planes)
+        dtype = BFLOAT16 if self.half_scales else site.dtype.numpy()
+        return QuantSpec(bits, block, math.ceil(site.matrix.width / block), dtype, planes)
 
     def padded_blocks(self, spec: QuantSpec) -> int:
         """How many blocks the provider wants in a row. The graph adds those that the file lacks."""
