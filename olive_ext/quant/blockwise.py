@@ -31,6 +31,8 @@ class QuantSpec:
     """Whether 8-bit codes are stored as two 4-bit matrices."""
     refined: int = 0
     """How many of a 4-bit head's first rows get a second matrix, for what the first leaves."""
+    unfused: bool = False
+    """Whether it keeps its zero points, at the price of a fused kernel that takes none."""
 
     def refined_rows(self, height: int) -> tuple[range, range]:
         """The last rows are refined too, since that is where special tokens are added."""

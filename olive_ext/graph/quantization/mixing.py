@@ -11,18 +11,15 @@ from olive_ext.quant.blockwise import BLOCK_SIZES, QuantSpec
 Specs = dict[Site, QuantSpec]
 _ERROR = {16: 0.72, 32: 1.0, 64: 1.29, 128: 1.6}
 """Of 4 bits in each block, measured on trained matrices."""
-_EIGHT_BITS = 0.006
+_EIGHT_BITS, _SYMMETRIC = 0.006, 1.22
 _UNREFINED = {1 / 2: 0.12, 1 / 4: 0.22, 1 / 8: 0.33}
 """What is left of a head's error when that share of its rows is refined. It is more than English text leaves."""
 _LAUNCH = 0.08
 """A kernel launch must take away this share of an average group's error."""
+_UNFUSED = 2
+"""What giving up a fused MLP counts as, in launches. Those that it adds are small."""
 _SLOW = 1.5
 """A block for which the provider has no fast kernel counts as this much worse."""
-
-
-def _error(spec: QuantSpec, height: int) -> float:
-    left = _UNREFINED[min(_UNREFINED, key=lambda share: abs(share - spec.refined / height))] if spec.refined else 1
-    return _ERROR[spec.block] * (_EIGHT_BITS if spec.bits == 8 else left)
 
 
 @dataclass(frozen=True)
@@ -66,8 +63,11 @@ class Mixer:
         """MatMuls of one input keep one block, so that they can be packed. The most sensitive get 8 bits first."""
         ranked = sorted(sites, key=lambda s: (self.usual[s].spec.bits != 8, -self.cost(s) / s.matrix.size))
         fixed = sum(self.usual[site].spec.bits == 8 for site in sites)
-        if any(map(self.scheme.in_fused_mlp, sites)):  # whose one kernel takes nothing else
+        if any(map(self.scheme.in_fused_mlp, sites)):  # whose one kernel takes only the first of these
             yield {site: self.usual[site].spec for site in sites}
+            for count in range(fixed, len(sites) + 1):
+                specs = {s: self._eight(s, sites) if s in ranked[:count] else self.usual[s].spec for s in sites}
+                yield {site: replace(spec, unfused=True) for site, spec in specs.items()}
             return
         yield {site: self._eight(site, sites) for site in sites}
         stays_whole = sites[0].is_expert or (self.scheme.provider.fused_mlp and not fixed)
@@ -96,12 +96,19 @@ class Mixer:
             for group in groups.values()
         ]
 
+    def _error(self, site: Site, spec: QuantSpec) -> float:
+        share = spec.refined / site.matrix.height
+        left = _UNREFINED[min(_UNREFINED, key=lambda known: abs(known - share))] if spec.refined else 1
+        coarser = _SYMMETRIC if self.scheme.is_symmetric(site, spec) else 1
+        return _ERROR[spec.block] * coarser * (_EIGHT_BITS if spec.bits == 8 else left)
+
     def _harm(self, specs: Specs, launch: float) -> float:
-        harm = sum(self.cost(site) * _error(spec, site.matrix.height) for site, spec in specs.items())
+        harm = sum(self.cost(site) * self._error(site, spec) for site, spec in specs.items())
         if not self.costs:
             return harm
         kinds = {(spec.bits == 8 and not spec.planes, spec.block) for spec in specs.values()}
         launches = len(kinds) - 1 + sum(spec.planes + bool(spec.refined) for spec in specs.values())
+        launches += _UNFUSED * any(spec.unfused for spec in specs.values())
         if self.scheme.provider.fused_mlp and any(spec.bits == 4 and spec.block != 32 for spec in specs.values()):
             harm *= _SLOW
         return harm + launches * launch

@@ -80,7 +80,9 @@ class _Quantizer:
         settings: dict[str, Any] = {"K": inner, "N": quantized.source.height, "bits": 4 if spec.planes else spec.bits}
         settings |= {"block_size": spec.block, "accuracy_level": self.scheme.accuracy_level}
         implied = (
-            self.scheme.provider.fused_mlp and self.scheme.is_symmetric(site) and not isinstance(quantized, Repacked)
+            self.scheme.provider.fused_mlp
+            and self.scheme.is_symmetric(site, spec)
+            and not isinstance(quantized, Repacked)
         )
         matmuls = [
             e.node(f"{MICROSOFT}::MatMulNBits", x, *tensors[: 2 if implied else 3], **settings)
@@ -153,7 +155,7 @@ class _Quantizer:
             return e("Sub", e("Reshape", unpacked(e("Gather", codes, flat)), [*lead, blocks, spec.block]), zeros)
 
         *upper, last = self.tensors(site, quantized, blocks)
-        implied = self.scheme.is_symmetric(site) and not isinstance(quantized, Repacked)
+        implied = self.scheme.is_symmetric(site, spec) and not isinstance(quantized, Repacked)
         if kept and (bits == 8 or implied):  # with a block in each row, the codes are shared with the head as they are
             per_block = (e("Reshape", value, [0, -1, 1]) for value in last[1 : 2 if implied else 3])
             settings = {"bits": bits, "block_size": spec.block, "quantize_axis": 2}

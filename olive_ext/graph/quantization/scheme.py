@@ -65,11 +65,12 @@ class Scheme:
     def in_fused_mlp(self, site: Site) -> bool:
         return self.provider.fused_mlp and matches(site.node, ["*/gate_proj/*", "*/up_proj/*"])
 
-    def is_symmetric(self, site: Site) -> bool:
+    def is_symmetric(self, site: Site, spec: QuantSpec) -> bool:
         """A GPU's fast kernels for experts, for a gated MLP and for looking up 4-bit rows take no zero points."""
         is_table = site.is_embedding or matches(site.node, ["/lm_head/*"])
         gathered = self.provider.gathers_blocks and self.decodes and is_table
-        return self.symmetric or (site.is_expert and self.provider.is_gpu) or self.in_fused_mlp(site) or gathered
+        fused = self.in_fused_mlp(site) and not spec.unfused
+        return self.symmetric or (site.is_expert and self.provider.is_gpu) or fused or gathered
 
     def expert_blocks(self, site: Site) -> list[int]:
         """Those that divide both matrices' rows. ONNX Runtime 1.24 miscomputes a row that is a single block."""
@@ -87,7 +88,7 @@ class Scheme:
         return self.spec(site, bits, max([self.block, *dividing]))
 
     def rounded(self, site: Site, spec: QuantSpec) -> Rounded:
-        return Rounded(site.matrix, spec, self.is_symmetric(site), self.search)
+        return Rounded(site.matrix, spec, self.is_symmetric(site, spec), self.search)
 
     def _quantized(self, site: Site, bits: int) -> QuantizedWeight:
         if not site.is_expert and (coded := group_coded(site.matrix)):
