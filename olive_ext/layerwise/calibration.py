@@ -72,7 +72,7 @@ class Calibration:
             width, each = site.matrix.width, site.node.attributes.get_int("k", 1) if site.is_expert else 1
             runs = site.is_expert or site.matrix.height < tables
             fast += (
-                4 * tokens * each * size / site.experts * runs + full * (3 * tokens * each * width + 2 * size) * width
+                4 * tokens * each * size / site.experts * runs + full * (3 * tokens * each * width + 8 * size) * width
             )
             slow += full * (3 * size * width + site.experts * width**3)
             slow += _PER_WEIGHT * size + _PER_FEATURE * tokens * each * width

@@ -125,7 +125,9 @@ def fit(
             search=quantized.search and THOROUGH,
         )
         if hessian and spec.bits == 4:
-            unpacked = gptq.round_in_turn(algebra.tensor(weights), hessian, spec, scales, zeros, wide)
+            target = algebra.tensor(weights)
+            unpacked = gptq.round_in_turn(target, hessian, spec, scales, zeros, wide)
+            scales = gptq.fitted_scales(target, hessian, spec, unpacked, scales, zeros, wide, algebra.fast)
             codes = pack(unpacked, spec.bits).reshape(codes.shape)
         result = dequantized(codes, scales, zeros, spec.bits)[:, :width]
         result *= wide

@@ -106,3 +106,37 @@ def round_in_turn(
         _round_panel(columns[panel].cpu().numpy(), carried, within, scale, zero, 2.0**spec.bits - 1, rounded)
         errors[panel], codes[places[panel]] = torch.from_numpy(carried), rounded
     return np.ascontiguousarray(codes.T)
+
+
+def fitted_scales(
+    weights: Any,
+    hessian: Hessian,
+    spec: QuantSpec,
+    codes: np.ndarray,
+    scales: np.ndarray,
+    zeros: np.ndarray,
+    factors: np.ndarray,
+    dtype: Any,
+) -> np.ndarray:
+    """With the codes fixed, one step of least squares towards the outputs that `weights` give.
+
+    Each scale moves as if it were alone, and each row then goes as far along that direction as helps. Only errors
+    and changes are multiplied in `dtype`, so it may be coarse.
+    """
+    width, blocks = weights.shape[1], (len(codes), spec.blocks, spec.block)
+    whole = np.subtract(codes.reshape(blocks), zeros[..., None], dtype=np.float32)
+    whole *= spec.padded(factors[None]).reshape(blocks[1:])
+    steps, old = (torch.from_numpy(array).to(weights.device) for array in (whole, scales))
+    factor = hessian.factor.to(dtype)[hessian.order.argsort()]
+
+    def spread(by_block: Any) -> Any:
+        return (steps * by_block[..., None]).flatten(1)[:, :width]
+
+    def gathered(rows: Any) -> Any:
+        return (torch.nn.functional.pad(rows, (0, spec.blocks * spec.block - width)).view(blocks) * steps).sum(2)
+
+    slope = gathered((weights - spread(old)).to(dtype) @ factor @ factor.T)
+    energy = hessian.factor.norm(dim=1).square()[hessian.order.argsort()]
+    change = slope / (gathered(spread(torch.ones_like(old)) * energy) + 1e-30)
+    curvature = (spread(change).to(dtype) @ factor).float().square().sum(1)
+    return (old + ((slope * change).sum(1) / (curvature + 1e-30))[:, None] * change).cpu().numpy()
