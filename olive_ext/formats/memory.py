@@ -99,5 +99,5 @@ class MemoryProfile:
             scores = 0 if provider.flash_attention and self.fused_head_size else self.scores
             working = _RUNTIME + tokens * (self.activations + scores * context)
             working += self.largest_matrix if provider.expands_weights else 0
-        working += int(self.weights * (provider.prepacking - 1)) + (0 if self.in_place else cache)
+        working += int(self.weights * (provider.prepacking[bool(self.expanded)] - 1)) + (0 if self.in_place else cache)
         return MemoryEstimate(self.weights, cache + batch * self.fixed_states, working)

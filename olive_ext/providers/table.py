@@ -105,8 +105,8 @@ class Provider:
     """Whether a Split costs nothing, so that any MatMuls of one input are best joined."""
 
     # Running
-    prepacking: float = 1.0
-    """What the weights take once loaded, over their size."""
+    prepacking: tuple[float, float] = (1.0, 1.0)
+    """What float and quantized weights take once loaded, over their size."""
     compiles_steps: bool = False
     """Whether a step runs as one compiled graph, with one temporary buffer, on caches rounded up to a power of two."""
     max_buffer: int | None = None
@@ -137,7 +137,7 @@ CPU = Provider(
     runs=("cuda", "dml", "webgpu", "foreign"),
     accuracy_level=4,
     streamlines=True,
-    prepacking=1.25,
+    prepacking=(1.25, 1.5),
 )
 CUDA = Provider(
     "CUDAExecutionProvider",

@@ -13,11 +13,12 @@ import numpy as np
 from olive_ext.common.units import format_size
 from olive_ext.errors import OliveExtError, nearest
 from olive_ext.formats.memory import EMBEDDING_BATCH
-from olive_ext.hardware.devices import CannotStart, Device, located
+from olive_ext.hardware.devices import CannotStart, Device
 from olive_ext.hardware.machine import physical_cores
 from olive_ext.runtime.devices import placements
 from olive_ext.runtime.embedding_tokenizer import EmbeddingTokenizer, Encoded, Text
 from olive_ext.runtime.folder import BuiltModel, read_folder
+from olive_ext.runtime.loading import start_on_first
 from olive_ext.runtime.model import TooLong
 from olive_ext.runtime.sessions import open_session
 
@@ -74,31 +75,26 @@ class Embedder:
         self._settings, self.threads = folder.spec.embedding, threads or physical_cores()
         self.dimensions, self.context = self._settings.dimensions, self._settings.max_tokens
         self.prompts = dict(self._settings.prompts)
-        self.passed_over: list[str] = []
         with folder.verified():
             self._tokenizer = EmbeddingTokenizer(folder, self._settings)
-            self._session = self._load(placements(folder, provider, device_id, devices))
+            ways = placements(folder, provider, device_id, devices)
+            self._session, self.passed_over = start_on_first(folder, ways, self._start)
         self._queue = ThreadPoolExecutor(1, "embedder")  # unlike a lock, it serves in order
 
     def _need(self, tokens: int) -> int:
         return self.folder.spec.memory(self.devices[0].provider, tokens).total
 
-    def _load(self, ways: Iterable[list[Device]]) -> Any:
-        for (chosen,) in ways:
-            try:
-                self.devices = [device := located(chosen)]
-                supply = device.supply()
-                self._longest = bisect_right(range(1, self.context + 1), supply.bytes, key=self._need)
-                if not self._longest:
-                    raise CannotStart(
-                        f"Running {self.folder.path} on {device} takes {format_size(self._need(1))}, and "
-                        f"{supply.name} has {format_size(supply.bytes)}. Close other programs."
-                    )
-                graph = self.folder.path / self.folder.spec.graphs[0].file
-                return open_session(graph, device, self.threads, alone=True, batches=False)
-            except CannotStart as error:
-                self.passed_over.append(str(error))
-        raise CannotStart("\n".join(self.passed_over))
+    def _start(self, devices: list[Device]) -> Any:
+        self.devices, (device,) = devices, devices
+        supply = device.supply()
+        self._longest = bisect_right(range(1, self.context + 1), supply.bytes, key=self._need)
+        if not self._longest:
+            raise CannotStart(
+                f"Running {self.folder.path} on {device} takes {format_size(self._need(1))}, and "
+                f"{supply.name} has {format_size(supply.bytes)}. Close other programs."
+            )
+        graph = self.folder.path / self.folder.spec.graphs[0].file
+        return open_session(graph, device, self.threads, alone=True, batches=False)
 
     @property
     def place(self) -> str:

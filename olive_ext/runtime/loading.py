@@ -1,8 +1,9 @@
 """Starts a backend on the first devices that work and have the memory."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from olive_ext.common.units import format_size
 from olive_ext.formats.memory import USUAL_CONTEXT, MemoryProfile
@@ -14,6 +15,7 @@ from olive_ext.runtime.genai_backend import GenaiBackend
 from olive_ext.runtime.ort_backend import OrtBackend
 from olive_ext.runtime.sessions import Tuning, runtime_version
 
+T = TypeVar("T")
 _LEAST_CONTEXT = 256
 _CACHE_SHARE = 0.8
 """Of the memory that one sequence leaves."""
@@ -56,10 +58,10 @@ def _refuse_outdated(folder: BuiltModel, way: Iterable[Device]) -> None:
         )
 
 
-def load(
-    folder: BuiltModel, ways: Iterable[list[Device]], asked: int | None, threads: int, tuning: Tuning, *, genai: bool
-) -> LoadedModel:
-    """`asked` is the context that must fit. Without one, the model's own is shortened to what does."""
+def start_on_first(
+    folder: BuiltModel, ways: Iterable[list[Device]], start: Callable[[list[Device]], T]
+) -> tuple[T, list[str]]:
+    """What `start` gives on the first devices that will do, and why the earlier ones would not."""
     faults: list[str] = []
     for way in ways:
         try:
@@ -67,16 +69,25 @@ def load(
             known = {device: located(device) for device in way}
             for graph, device in zip(folder.spec.graphs, way, strict=True):
                 require_runtime(graph.needs, device.provider, runtime_version())
-            devices, context = [known[device] for device in way], asked or folder.spec.context
-            at_once = genai or (devices[0].provider.through_genai and folder.spec.in_place)
-            context = asked or min(context, USUAL_CONTEXT) if at_once else context
-            least = asked or min(_LEAST_CONTEXT, context)
-            budget = min(cache_budget(folder, devices, device, context, least) for device in set(devices))
-            if at_once:
-                backend: Backend = GenaiBackend(folder, devices[0], threads, min(context, budget))
-            else:
-                backend = OrtBackend(folder, devices, threads, tuning)
-            return LoadedModel(backend, devices, context, budget, faults)
+            return start([known[device] for device in way]), faults
         except CannotStart as error:
             faults.append(str(error))
     raise CannotStart("\n".join(faults))
+
+
+def load(
+    folder: BuiltModel, ways: Iterable[list[Device]], asked: int | None, threads: int, tuning: Tuning, *, genai: bool
+) -> LoadedModel:
+    """`asked` is the context that must fit. Without one, the model's own is shortened to what does."""
+
+    def start(devices: list[Device]) -> tuple[Backend, list[Device], int, int]:
+        at_once = genai or (devices[0].provider.through_genai and folder.spec.in_place)
+        context = asked or (min(folder.spec.context, USUAL_CONTEXT) if at_once else folder.spec.context)
+        least = asked or min(_LEAST_CONTEXT, context)
+        budget = min(cache_budget(folder, devices, device, context, least) for device in set(devices))
+        if at_once:
+            return GenaiBackend(folder, devices[0], threads, min(context, budget)), devices, context, budget
+        return OrtBackend(folder, devices, threads, tuning), devices, context, budget
+
+    started, faults = start_on_first(folder, ways, start)
+    return LoadedModel(*started, faults)

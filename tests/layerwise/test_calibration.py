@@ -57,6 +57,24 @@ def test_gptq_equals_the_textbook_recursion(seed):
     assert (codes == expected).mean() > 0.95
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_fitted_scales_go_most_of_the_way_to_the_least_squares_ones(seed):
+    rng, width, spec = np.random.default_rng(seed), 150, QuantSpec(4, 32, 5, np.dtype("f4"))
+    x = rng.standard_normal((400, width)) * rng.uniform(0.2, 3, width)
+    weights, factors = rng.standard_normal((7, width)).astype("f4"), rng.uniform(0.5, 2, width).astype("f4")
+    _, scales, zeros = round_to_nearest(weights, spec, gains=1 / factors)
+    hessian, target = gptq.Hessian.of(torch.from_numpy((x.T @ x).astype("f4")), 1e-6, 0.0), torch.from_numpy(weights)
+    codes = gptq.round_in_turn(target, hessian, spec, scales, zeros, factors)
+    fitted = gptq.fitted_scales(target, hessian, spec, codes, scales, zeros, factors, torch.bfloat16)
+
+    steps = (codes.astype(int) - np.repeat(zeros, 32, 1))[:, :width] * factors
+    for row, wanted in enumerate(weights @ x.T):
+        by_block = np.add.reduceat(x * steps[row], np.arange(0, width, 32), axis=1)
+        best = np.linalg.lstsq(by_block, wanted)[0]
+        before, after, least = (np.square(by_block @ own - wanted).sum() for own in (scales[row], fitted[row], best))
+        assert after - least < 0.2 * (before - least)
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_allocation_keeps_to_its_budget_and_is_near_the_best(seed):
     rng = np.random.default_rng(seed)

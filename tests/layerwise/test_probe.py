@@ -4,7 +4,8 @@ from unittest.mock import DEFAULT, patch
 
 import numpy as np
 import pytest
-from onnxruntime import get_available_providers
+from onnx import TensorProto
+from onnxruntime import GraphOptimizationLevel, InferenceSession, SessionOptions, get_available_providers
 from test_quality import measured
 
 from olive_ext.errors import Unscorable
@@ -36,6 +37,35 @@ def test_large_activations_are_found_where_the_weights_do_not_show_them(own_llam
         for flag in (True, False)
     )
     assert on < 0.5 * off
+
+
+@pytest.mark.parametrize("provider", ["CPU", "CUDA", "Dml", "WebGpu"])
+def test_a_large_input_of_the_mlps_last_matrix_is_scaled_for_every_provider(own_llama, provider):
+    def enlarge(tensors):
+        for name in (name for name in tensors if "up_proj" in name):
+            tensors[name] *= 0.05
+            tensors[name][::32] *= 60
+
+    own_llama.edit_tensors(enlarge)
+    only = QUANTIZE | {"nodes_to_include": ["*/mlp/*"], "eight_bit_nodes": ["*/gate_proj/*", "*/up_proj/*"]}
+    first = CONVERT, OPTIMIZE if provider == "CPU" else HALF
+    built = (
+        build(own_llama.path, *first, only | {"balance_columns": flag, "accuracy_level": 0}, provider=provider)
+        for flag in (True, False)
+    )
+    on, off = (measured(folder, own_llama.path)["kl"].value for folder in built)
+    assert on < 0.5 * off
+
+
+def test_16_bit_scales_are_right_in_a_session_without_optimizations(llama):
+    folder = build(llama.path, CONVERT, OPTIMIZE, QUANTIZE | {"target_size": "same", "accuracy_level": 0})
+    scales = [one for one in decoding.graph_of(folder).initializer if one.name.endswith("_scales")]
+    assert {one.data_type for one in scales} == {TensorProto.BFLOAT16}
+    ids, plain = decoding.tokens(batch=1), SessionOptions()
+    expected, plain.graph_optimization_level = decoding.onnx_logits(folder, ids), GraphOptimizationLevel.ORT_DISABLE_ALL
+    with patch.object(decoding, "session", return_value=InferenceSession(folder / "model.onnx", plain)) as opened:
+        assert decoding.error(decoding.onnx_logits(folder, ids), expected) < 1e-4
+    assert opened.called
 
 
 @pytest.mark.parametrize("layer", [0, 2, 3])
@@ -99,17 +129,20 @@ def refined_head(monkeypatch):
 @pytest.mark.parametrize(("provider", "tied"), [("CPU", True), ("Dml", True), ("WebGpu", True), ("CPU", False)])
 def test_a_refined_head_is_all_but_exact_for_its_first_and_last_tokens(provider, tied, refined_head):
     made = checkpoints.make("source", "llama", tie_word_embeddings=tied)
+
+    def quieten(tensors):  # or the layers would enlarge the little that is left in a tied embedding
+        for name in (name for name in tensors if "down_proj" in name or "o_proj" in name):
+            tensors[name] *= 0.05
+
+    made.edit_tensors(quieten)
+    made = made.reload()
     only = {"nodes_to_include": ["/lm_head/*", *["*embed_tokens*"] * tied], "target_size": "same", "accuracy_level": 0}
     folder = build(made.path, CONVERT, OPTIMIZE if provider == "CPU" else HALF, QUANTIZE | only, provider=provider)
-
-    def relative_errors(ids):
-        found, expected = decoding.onnx_logits(folder, ids), decoding.torch_logits(made.model, ids)
-        return np.square(found - expected).reshape(-1, 320).mean(0) / np.square(expected).mean()
-
     ids = decoding.tokens(150, batch=1)
-    errors = relative_errors(ids % 160)  # a tied embedding's other rows would add their error to every logit
-    assert max(errors[:160].mean(), errors[-3:].mean()) < 0.04 * errors[160:-3].mean()
-    assert relative_errors(ids)[160:-3].mean() < 0.02
+    found, expected = decoding.onnx_logits(folder, ids), decoding.torch_logits(made.model, ids)
+    errors = np.square(found - expected).reshape(-1, 320).mean(0)
+    assert max(errors[:160].mean(), errors[-3:].mean()) < 0.05 * errors[160:-3].mean()
+    assert errors[160:-3].mean() < 0.02 * np.square(expected).mean()
 
 
 @pytest.mark.parametrize("wide", [["q"], ["v"], ["k", "v", "o"], ["up", "down"]])

@@ -190,13 +190,13 @@ def test_stop_words_do_not_depend_on_where_pieces_end(keep):
 def test_words_on_a_real_model(smol):
     model, start = (
         Model(smol),
-        {"prompt": "The capital of France is Paris. The capital of Italy is", "raw": True, "max_tokens": 24},
+        {"prompt": "The capital of France is Paris. The capital of Germany is", "raw": True, "max_tokens": 24},
     )
     plain = model.generate(**start).text
-    assert plain.startswith(" Rome")
+    assert plain.startswith(" Berlin")
     stopped = model.generate(**start, stop_words=[plain[4:11]])
     assert (stopped.text, stopped.finish_reason) == (plain[:4], "stop")
-    assert "Rome" not in model.generate(**start, bad_words="Rome").text
+    assert "Berlin" not in model.generate(**start, bad_words="Berlin").text
     assert not set("aeiou") & set(model.generate(**start, bad_words=list("aeiou"), min_tokens=24).text)
     answer = model.generate("What is the capital of France?")
     assert "Paris" in answer.text and answer.finish_reason == "end"
