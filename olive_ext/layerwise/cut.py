@@ -59,9 +59,10 @@ class Part:
         for value in self.initializers:
             tensor, name = value.const_value, value.name or ""
             assert tensor is not None
-            # A float weight is an input, which saves two copies. A quantized one must be a constant to be prepacked.
+            # A float weight is an input, which saves two copies. A quantized one must be a constant to be prepacked,
+            # and bfloat16 because ONNX Runtime takes no such array.
             packed = any(node.op_type.endswith(("NBits", "Quantized", "QMoE")) for node in readers(value))
-            if isinstance(tensor, Weight) and not packed:
+            if isinstance(tensor, Weight) and not packed and tensor.dtype != ir.DataType.BFLOAT16:
                 graph.input.append(onnx.helper.make_tensor_value_info(name, tensor.dtype.value, tensor.shape.numpy()))
                 fed[name] = self.kept[value] if value in self.kept else tensor.numpy()
                 if len(value.uses()) > 2:

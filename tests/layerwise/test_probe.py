@@ -68,6 +68,15 @@ def test_16_bit_scales_are_right_in_a_session_without_optimizations(llama):
     assert opened.called
 
 
+def test_16_bit_scales_buy_a_better_model_at_the_same_size():
+    made = checkpoints.make("source", "llama", vocab_size=2000, **WIDE)
+    same, usual = (
+        measured(build(made.path, CONVERT, OPTIMIZE, QUANTIZE | options), made.path)["kl"].value
+        for options in ({"target_size": "same"}, {})
+    )
+    assert 0 < same < usual
+
+
 @pytest.mark.parametrize("layer", [0, 2, 3])
 def test_the_sensitive_matrix_gets_8_bits_in_whichever_layer_it_is(layer):
     made = checkpoints.make("source", "llama", num_hidden_layers=4)
