@@ -14,7 +14,7 @@ EMBEDDING_BATCH = 1024
 """The most tokens that are embedded at once, unless one text has more."""
 _RUNTIME = 150 * MIB
 # Measured on DirectML: benchmarks/gpu.py holds the estimate against its allocations.
-_COMPILED_SLACK, _SMALLEST_BUFFER = 8 * MIB, 64 * KIB
+_COMPILED_SLACK, _SMALLEST_BUFFER = 20 * MIB, 64 * KIB
 _SCORE_COPIES, _UNFUSED_SCORE_COPIES, _CACHE_COPIES, _LOGIT_COPIES = 3.6, 2.2, 4, 4.2
 
 

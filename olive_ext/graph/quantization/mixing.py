@@ -16,8 +16,8 @@ _UNREFINED = {1 / 2: 0.12, 1 / 4: 0.22, 1 / 8: 0.33}
 """What is left of a head's error when that share of its rows is refined. It is more than English text leaves."""
 _LAUNCH = 0.08
 """A kernel launch must take away this share of an average group's error."""
-_UNFUSED = 2
-"""What giving up a fused MLP counts as, in launches. Those that it adds are small."""
+_UNFUSED = 3
+"""What giving up a fused MLP counts as, in launches. It adds four, but small ones."""
 _SLOW = 1.5
 """A block for which the provider has no fast kernel counts as this much worse."""
 
