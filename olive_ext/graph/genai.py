@@ -11,7 +11,7 @@ from olive_ext.formats.memory import USUAL_CONTEXT
 from olive_ext.formats.spec import CAPTURABLE, IN_PLACE, INPUTS_EMBEDS, USE_CACHE_BRANCH, WITHOUT_ARENA
 from olive_ext.graph.merge import takes_past
 from olive_ext.providers import webgpu
-from olive_ext.providers.table import WEBGPU, Provider
+from olive_ext.providers.table import CUDA, CUDA_SETTINGS, WEBGPU, Provider
 from olive_ext.providers.webgpu import SAFE_STEP
 
 _KEY = "olive_ext.decoder"
@@ -45,6 +45,7 @@ def genai_config(model: ir.Model, filename: str, provider: Provider) -> dict[str
     if section is None or not takes_past(model) or any(value.name == USE_CACHE_BRANCH for value in model.graph.inputs):
         return None
     settings = webgpu.settings(capture=CAPTURABLE in model.metadata_props) if provider is WEBGPU else {}
+    settings |= CUDA_SETTINGS if provider is CUDA else {}
     options: dict[str, Any] = {"provider_options": [{provider.kind: settings}] if provider.is_gpu else []}
     caches = [value for value in model.graph.inputs if state_output(value.name) and not is_recurrent(value.name)]
     cache = caches[0].shape

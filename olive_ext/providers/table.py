@@ -38,6 +38,8 @@ class Provider:
     """Whether a decoder with an in-place cache always runs under graph capture."""
     recorded: frozenset[str] = frozenset()
     """If capture is a choice, the operators that allow it."""
+    total_on_host: bool = False
+    """Whether attention reads the longest length on the host, so that a captured step takes the mask's width."""
     splittable: bool = True
     scales_stream: bool = False
     """Whether float16 is kept from overflowing by a scaled residual stream, instead of one in float32."""
@@ -147,16 +149,24 @@ CUDA = Provider(
     ("onnxruntime-gpu", "onnxruntime-genai-cuda"),
     runs=("dml", "foreign"),
     why_not_others="CUDA has no float32 attention",
+    recorded=webgpu.RECORDED,
+    total_on_host=True,
+    scales_stream=True,
+    narrow_norms=True,
+    packs_floats=True,
     relative_bias=True,
     centres_keys=True,
     shared_caches=False,
     max_head_size=256,
     float32_attention=False,
     flash_attention=True,
+    streamlines=True,
     prefill_chunk=1024,
     expands_weights=True,
     fused_batches_since=(1, 28),
 )
+CUDA_SETTINGS = {"enable_skip_layer_norm_strict_mode": "1"}
+"""Up to ONNX Runtime 1.27, a float16 norm otherwise adds up in float16."""
 DIRECTML = Provider(
     "DmlExecutionProvider",
     "dml",

@@ -13,7 +13,7 @@ from olive_ext.errors import OliveExtError
 from olive_ext.formats.spec import GENAI_CONFIG, WITHOUT_ARENA
 from olive_ext.hardware.devices import CannotStart, Device
 from olive_ext.hardware.webgpu import register_plugin
-from olive_ext.providers.table import DIRECTML, WEBGPU
+from olive_ext.providers.table import CUDA, CUDA_SETTINGS, DIRECTML, WEBGPU
 from olive_ext.runtime.folder import BuiltModel
 
 _MOST_CAPTURES = 32
@@ -87,6 +87,7 @@ class GenaiBackend:
             if device.gpu:
                 config.append_provider(kind)
                 settings = {"luid": str(device.gpu.luid)} if device.provider is DIRECTML else {}
+                settings |= CUDA_SETTINGS if device.provider is CUDA else {}
                 if device.provider is WEBGPU:
                     settings = register_plugin(genai, device.gpu, capture=folder.spec.graphs[0].capturable)
                 for name, value in settings.items():

@@ -14,7 +14,7 @@ from olive_ext.formats.spec import LOGIT_OFFSETS, WITHOUT_ARENA, GraphSpec, Stat
 from olive_ext.formats.wire import message
 from olive_ext.hardware.devices import CannotStart, Device
 from olive_ext.hardware.webgpu import register_plugin
-from olive_ext.providers.table import CPU, CUDA, DIRECTML, WEBGPU
+from olive_ext.providers.table import CPU, CUDA, CUDA_SETTINGS, DIRECTML, WEBGPU
 
 Values = dict[str, np.ndarray]
 _WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -99,7 +99,11 @@ def open_session(
         options.add_session_config_entry(*entry)
     try:
         if provider is CUDA:
-            settings["arena_extend_strategy"] = "kSameAsRequested"
+            settings |= {
+                **CUDA_SETTINGS,
+                "arena_extend_strategy": "kSameAsRequested",
+                "enable_cuda_graph": int(capture),
+            }
             with quietly():
                 runtime.preload_dlls()
         if provider is WEBGPU and device.gpu:

@@ -7,16 +7,14 @@ import torch
 from test_quality import measured
 
 from olive_ext.graph.quantization.sites import find_sites
-from olive_ext.hardware.devices import gpus_for
-from olive_ext.hardware.webgpu import has_plugin
 from olive_ext.layerwise import quality
 from olive_ext.layerwise.cut import SegmentedGraph
 from olive_ext.layerwise.experts import Mixture
-from olive_ext.providers.table import WEBGPU
 from olive_ext.transforms.source import source_at
 from olive_ext.weights.compare import Comparer
 from support import checkpoints, decoding
 from support.families import CASES
+from support.gpu import GPU, INT4, needs_gpu
 from support.providers import assert_right_on
 from support.workflows import CONVERT, HALF, OPTIMIZE, QUANTIZE, build, contents, run
 
@@ -99,9 +97,9 @@ def test_an_expert_that_sees_few_tokens_or_none_is_no_worse_for_calibration():
     assert calibrated < 1.15 * plain
 
 
-@pytest.mark.skipif(not (has_plugin() and gpus_for(WEBGPU)), reason="needs WebGPU")
+@needs_gpu
 @pytest.mark.parametrize("case", ["granite-moe", "gpt-oss"])
-def test_quantized_experts_are_right_on_webgpu(case):
-    folder = run("llama_v2_webgpu", make(case).path)
+def test_quantized_experts_are_right_on_a_gpu(case):
+    folder = run(INT4, make(case).path)
     assert len(decoding.nodes(folder, "QMoE")) == 2
-    assert_right_on("webgpu", folder)
+    assert_right_on(GPU.kind, folder)

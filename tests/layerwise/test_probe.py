@@ -13,7 +13,7 @@ from olive_ext.graph.quantization import mixing, rope_tables
 from olive_ext.hardware.devices import gpus_for
 from olive_ext.hardware.webgpu import has_plugin
 from olive_ext.layerwise import probe
-from olive_ext.providers.table import DIRECTML, WEBGPU
+from olive_ext.providers.table import CUDA, DIRECTML, WEBGPU
 from olive_ext.transforms import quantization
 from olive_ext.workflow.forecast import run_preflight
 from olive_ext.workflow.run import builder_for
@@ -177,9 +177,9 @@ def test_rotary_tables_that_are_computed_at_load_equal_the_stored_ones(monkeypat
     assert decoding.error(decoding.onnx_logits(computed, ids), decoding.onnx_logits(stored, ids)) < 1e-2
 
 
-@pytest.mark.parametrize("provider", [DIRECTML, WEBGPU], ids=lambda provider: provider.kind)
+@pytest.mark.parametrize("provider", [DIRECTML, CUDA, WEBGPU], ids=lambda provider: provider.kind)
 def test_a_mixed_model_with_a_refined_head_is_right_on_the_gpu(provider, refined_head, monkeypatch):
-    if not (has_plugin() if provider is WEBGPU else "DmlExecutionProvider" in get_available_providers()):
+    if not (has_plugin() if provider is WEBGPU else provider.name in get_available_providers()):
         pytest.skip(f"needs {provider.title}")
     if not gpus_for(provider):
         pytest.skip("needs a GPU")

@@ -1,4 +1,4 @@
-"""Embedding models on the real DirectML or WebGPU, whichever is here, beside float32 on the CPU."""
+"""Embedding models on the real DirectML, CUDA or WebGPU, whichever is here, beside float32 on the CPU."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 
 from olive_ext.hardware.devices import CannotStart, Device, located
-from olive_ext.providers.table import DIRECTML, WEBGPU
+from olive_ext.providers.table import CUDA, DIRECTML, WEBGPU
 from olive_ext.runtime.embedder import Embedder
 from support import embeddings
 from support.embeddings import CASES, TEXTS, distance
@@ -18,16 +18,15 @@ from support.workflows import run
 
 @pytest.fixture(scope="module")
 def provider():
-    if os.environ.get("OLIVE_EXT_TEST_DIRECTML"):
-        return DIRECTML
-    if os.environ.get("OLIVE_EXT_TEST_WEBGPU"):
-        return WEBGPU
-    for candidate in (DIRECTML, WEBGPU):
+    for candidate in (DIRECTML, CUDA, WEBGPU):
+        if os.environ.get(f"OLIVE_EXT_TEST_{candidate.extra.upper()}"):
+            return candidate
+    for candidate in (DIRECTML, CUDA, WEBGPU):
         try:
             return located(Device(candidate)).provider
         except CannotStart:
             continue
-    pytest.skip("needs DirectML or WebGPU")
+    pytest.skip("needs a GPU")
 
 
 class Profiled(onnxruntime.SessionOptions):

@@ -14,14 +14,12 @@ import pytest
 import torch
 
 from olive_ext.errors import OliveExtError
-from olive_ext.hardware.devices import gpus_for
-from olive_ext.hardware.webgpu import has_plugin
-from olive_ext.providers.table import WEBGPU
 from olive_ext.runtime import Chat, Model
 from olive_ext.runtime.lookup import Lookup
 from support import checkpoints
 from support.decoding import torch_tokens, without_end
 from support.families import CASES
+from support.gpu import FLOAT16, GPU, INT4, needs_gpu
 from support.providers import LIMIT, assert_drafts_verify
 from support.workflows import CONVERT, OPTIMIZE, build, command, run
 
@@ -133,12 +131,12 @@ def test_an_answer_is_the_same_in_any_batch(exact, quantized, drafts):
     assert_same_in_any_batch([Model(folder, max_batch=5, threads=1, draft=draft) for _ in range(2)], 30)
 
 
-@pytest.mark.skipif(not (has_plugin() and gpus_for(WEBGPU)), reason="needs WebGPU")
-def test_webgpu_speculates(long_llama):
-    small, large = (run(name, long_llama.path, name) for name in ("llama_v2_webgpu", "llama_v2_webgpu_fp16"))
-    assert_drafts_verify(small, "webgpu", LIMIT)
-    assert_drafts_verify(run("llama_v2_webgpu", made("gemma2").path, "uncaptured"), "webgpu", LIMIT)
-    models = [Model(large, provider="webgpu", max_batch=5, draft=small) for _ in range(2)]
+@needs_gpu
+def test_a_gpu_speculates(long_llama):
+    small, large = run(INT4, long_llama.path, "small"), run(FLOAT16, long_llama.path, "large")
+    assert_drafts_verify(small, GPU.kind, LIMIT)
+    assert_drafts_verify(run(INT4, made("gemma2").path, "uncaptured"), GPU.kind, LIMIT)
+    models = [Model(large, provider=GPU.kind, max_batch=5, draft=small) for _ in range(2)]
     assert_same_in_any_batch(models, 7)
 
 
