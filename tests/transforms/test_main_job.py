@@ -146,9 +146,7 @@ def test_default_quantization_and_a_tied_head(tmp_path, workflow):
     folder = run(workflow, made.path)
     onnx.checker.check_model(folder / "model.onnx")
     *body, head = decoding.nodes(folder, "MatMulNBits")
-    assert [decoding.attributes(node)["bits"] for node in (*body, head)] == [4] * (10 if "cpu" in workflow else 14) + [
-        8
-    ]
+    assert [decoding.attributes(node)["bits"] for node in (*body, head)] == [4] * 10 + [8]
     assert all(len(node.input) == 4 for node in body)
     assert sum(tensor.dims[:1] == [320] for tensor in decoding.graph_of(folder).initializer) == 3
     assert set(head.input[1:]) <= {node.input[0] for node in decoding.nodes(folder, "Gather")}

@@ -66,10 +66,10 @@ def test_options_choose_what_is_quantized_and_how():
     options["int4_nodes_to_exclude"] = ["/model/layers.1/attn/qkv_proj/MatMul"]
     folder = build(made.path, BUILDER | options, provider="CUDA")
     found = bits_by_node(folder)
-    names = "self_attn/q", "self_attn/k", "self_attn/v", "mlp/down"
+    names = "self_attn/qkv", "mlp/down"
     wide = {f"/model/layers.{layer}/{name}_proj/MatMul" for layer in (0, 3, 6, 7) for name in names}
     assert {name for name, bits in found.items() if bits == 8} == {*wide, "/lm_head/MatMul"}
-    assert len(found) == 7 * 8 + 1 - 3
+    assert len(found) == 5 * 8 + 1 - 1
     assert [t.dims for t in decoding.graph_of(folder).initializer if "embed" in t.name] == [[320, 64]]
     assert not bits_by_node(build(made.path, BUILDER | {"int4_op_types_to_quantize": ["DummyOPType"]}))
 
