@@ -44,14 +44,14 @@ class QuantSpec:
         block = max(size for size in BLOCK_SIZES if not width % size)
         return sum(map(len, self.refined_rows(height))) + 1, QuantSpec(4, block, width // block, self.scale_dtype)
 
-    def nbytes(self, height: int) -> int:
+    def nbytes(self, height: int, *, zeros: bool = True) -> int:
         if self.planes:
-            return 2 * replace(self, bits=4, planes=False).nbytes(height)
-        own = sum(dtype.itemsize * math.prod(shape) for dtype, shape in self.tensor_layouts(height))
+            return 2 * replace(self, bits=4, planes=False).nbytes(height, zeros=zeros)
+        own = sum(dtype.itemsize * math.prod(shape) for dtype, shape in self.tensor_layouts(height)[: 2 + zeros])
         if not self.refined:
             return own
         rows, spec = self.refinement(height)
-        return own + spec.nbytes(rows) + 4 * height
+        return own + spec.nbytes(rows, zeros=zeros) + 4 * height
 
     def tensor_layouts(self, rows: int) -> list[tuple[np.dtype, tuple[int, ...]]]:
         """The types and shapes of the codes, the scales and the zero points."""

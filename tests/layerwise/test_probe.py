@@ -188,3 +188,11 @@ def test_a_mixed_model_with_a_refined_head_is_right_on_the_gpu(provider, refined
     wide = ["*.0/*/v_proj/*", "*.0/*/o_proj/*", "*.1/*/k_proj/*", "*.1/*/up_proj/*"]
     passes = CONVERT, HALF, QUANTIZE | {"eight_bit_nodes": wide, "target_size": "same"}
     assert_right_on(provider.kind, build(made.path, *passes, provider=provider.name.removesuffix("ExecutionProvider")))
+
+
+@pytest.mark.parametrize("provider", ["WebGpu", "CUDA"])
+def test_zero_points_that_are_not_stored_take_nothing_of_the_budget(provider):
+    sizes = {"hidden_size": 512, "intermediate_size": 512, "num_hidden_layers": 6, "num_local_experts": 8}
+    made, target = checkpoints.make("source", "mixtral", **sizes), 27_000_000
+    folder = build(made.path, CONVERT, HALF, QUANTIZE | {"target_size": target, "probe": False}, provider=provider)
+    assert 0.975 < sum(path.stat().st_size for path in folder.iterdir()) / target <= 1

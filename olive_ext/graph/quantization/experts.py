@@ -52,7 +52,7 @@ def quantized_experts(e: Emitter, first: Stack, second: Stack, scheme: Scheme) -
     down = Rescaled(down.source, down.spec, down, factor=down_site.factor)
     inputs, zeros = [x, node.inputs[1]], []
     for own, quantized in ((site, gate_up), (down_site, down)):
-        count = 2 if scheme.is_symmetric(own, quantized.spec) else 3
+        count = 2 if scheme.implies_zeros(own, quantized.spec) else 3
         names = (f"{own.name}_{suffix}" for suffix in (f"Q{quantized.spec.bits}", "scales", "zero_points")[:count])
         parts = zip(names, quantized.outputs, strict=False)
         codes, scales, *points = widened(e, [e.weight(name, regrouped(p, own.experts)) for name, p in parts], own.dtype)

@@ -35,7 +35,8 @@ class Mixer:
     def nbytes(self, specs: Specs) -> int:
         """A tied pair is one matrix."""
         return sum(
-            spec.nbytes(matrix.height) for matrix, spec in {self.usual[s].source: specs[s] for s in specs}.items()
+            specs[site].nbytes(matrix.height, zeros=not self.scheme.implies_zeros(site, specs[site]))
+            for matrix, site in {self.usual[site].source: site for site in specs}.items()
         )
 
     def _blocks(self, sites: Sequence[Site]) -> list[int]:

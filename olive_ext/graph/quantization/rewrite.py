@@ -79,11 +79,7 @@ class _Quantizer:
             x = e("Gather", x, np.pad(np.arange(width, dtype=np.int32), (0, inner - width)), axis=-1)
         settings: dict[str, Any] = {"K": inner, "N": quantized.source.height, "bits": 4 if spec.planes else spec.bits}
         settings |= {"block_size": spec.block, "accuracy_level": self.scheme.accuracy_level}
-        implied = (
-            self.scheme.provider.fused_mlp
-            and self.scheme.is_symmetric(site, spec)
-            and not isinstance(quantized, Repacked)
-        )
+        implied = self.scheme.implies_zeros(site, spec) and not isinstance(quantized, Repacked)
         matmuls = [
             e.node(f"{MICROSOFT}::MatMulNBits", x, *tensors[: 2 if implied else 3], **settings)
             for tensors in self.tensors(site, quantized, blocks)

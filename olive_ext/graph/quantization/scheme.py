@@ -72,6 +72,11 @@ class Scheme:
         fused = self.in_fused_mlp(site) and not spec.unfused
         return self.symmetric or (site.is_expert and self.provider.is_gpu) or fused or gathered
 
+    def implies_zeros(self, site: Site, spec: QuantSpec) -> bool:
+        """Whether the zero points are left out of the file."""
+        gathered = self.decodes or not site.is_embedding
+        return self.is_symmetric(site, spec) and (site.is_expert or (self.provider.fused_mlp and gathered))
+
     def expert_blocks(self, site: Site) -> list[int]:
         """Those that divide both matrices' rows. ONNX Runtime 1.24 miscomputes a row that is a single block."""
         widths = site.matrix.width, len(site.rows_of(0)) // (1 if site.is_second else 2)
