@@ -36,17 +36,6 @@ def _count_on_device(graph: ir.Graph, hidden: int) -> None:
     prune(graph)
 
 
-def _total_on_host(graph: ir.Graph) -> None:
-    """A replayed step keeps the number that it was captured with, so the runtime pads the mask to the cache."""
-    e, mask = Emitter(graph).before(graph[0]), next(value for value in graph.inputs if role_of(value.name) == "mask")
-    e.scope = "/model/shared"
-    total = e.cast(e("Gather", e("Shape", mask), 1), _INT32)
-    for node in graph:
-        if node.op_type == _ATTENTION:
-            node.replace_input_with(_LENGTHS + 1, total)
-    prune(graph)
-
-
 def _can_record(graph: ir.Graph, provider: Provider) -> bool:
     constants = set(graph.initializers.values())
     for node in graph:
@@ -67,7 +56,5 @@ def for_capture(model: ir.Model, provider: Provider, *, alone: bool) -> ir.Model
     _count_on_device(trial.graph, section["decoder"]["hidden_size"])
     if not _can_record(trial.graph, provider):
         return model
-    if provider.total_on_host:
-        _total_on_host(trial.graph)
     trial.metadata_props[CAPTURABLE] = "1"
     return trial

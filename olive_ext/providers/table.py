@@ -38,8 +38,6 @@ class Provider:
     """Whether a decoder with an in-place cache always runs under graph capture."""
     recorded: frozenset[str] = frozenset()
     """If capture is a choice, the operators that allow it."""
-    total_on_host: bool = False
-    """Whether attention reads the longest length on the host, so that a captured step takes the mask's width."""
     splittable: bool = True
     scales_stream: bool = False
     """Whether float16 is kept from overflowing by a scaled residual stream, instead of one in float32."""
@@ -149,8 +147,6 @@ CUDA = Provider(
     ("onnxruntime-gpu", "onnxruntime-genai-cuda"),
     runs=("dml", "foreign"),
     why_not_others="CUDA has no float32 attention",
-    recorded=webgpu.RECORDED,
-    total_on_host=True,
     scales_stream=True,
     narrow_norms=True,
     packs_floats=True,

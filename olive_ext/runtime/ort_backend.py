@@ -21,8 +21,6 @@ from olive_ext.runtime.sessions import Session, Step, Tuning, open_session, runt
 from olive_ext.runtime.webgpu_faults import longest_right_step
 
 _FUSED_BATCHES = range(2, 9)
-_CAPTURES_SINCE = (1, 32)
-"""The first release whose Python API gives a session buffers of its own."""
 _LARGEST_IN_MEMORY = 64 * MIB
 _LAST = np.zeros((1, 1, 1), np.int32)
 
@@ -33,7 +31,7 @@ def _stage(path: Path, spec: ModelSpec, graph: GraphSpec, device: Device, thread
         return Session(opened(), graph)
     if not device.provider.is_gpu:
         return HostSession(opened(), graph)
-    if graph.capturable and device.provider.recorded and release_of(runtime_version()) >= _CAPTURES_SINCE:
+    if graph.capturable and device.provider.recorded:
         with suppress(CannotStart):  # another release may place a node otherwise
             return DeviceSession(opened(capture=True), graph, device, capture=True)
     return DeviceSession(opened(), graph, device, capture=False)

@@ -99,11 +99,7 @@ def open_session(
         options.add_session_config_entry(*entry)
     try:
         if provider is CUDA:
-            settings |= {
-                **CUDA_SETTINGS,
-                "arena_extend_strategy": "kSameAsRequested",
-                "enable_cuda_graph": int(capture),
-            }
+            settings |= CUDA_SETTINGS | {"arena_extend_strategy": "kSameAsRequested"}
             with quietly():
                 runtime.preload_dlls()
         if provider is WEBGPU and device.gpu:

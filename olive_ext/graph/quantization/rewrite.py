@@ -131,7 +131,7 @@ class _Quantizer:
         e, spec = self.e, quantized.spec
         blocks = self.scheme.padded_blocks(spec) if tied else spec.blocks
         # Graph capture allows no Shape, so there a decoder's tokens keep their two axes.
-        kept = bool(self.scheme.provider.recorded) and len(getattr(site.operand, "shape", None) or ()) == 2
+        kept = self.scheme.provider.gathers_blocks and len(getattr(site.operand, "shape", None) or ()) == 2
         flat, lead = (indices, [0, 0]) if kept else (e("Reshape", indices, [-1]), [0])
         bits, width = 4 if spec.planes else spec.bits, quantized.source.width
 
@@ -152,8 +152,7 @@ class _Quantizer:
 
         *upper, last = self.tensors(site, quantized, blocks)
         implied = self.scheme.is_symmetric(site, spec) and not isinstance(quantized, Repacked)
-        if kept and self.scheme.provider.gathers_blocks and (bits == 8 or implied):
-            # With a block in each row, the codes are shared with the head as they are.
+        if kept and (bits == 8 or implied):  # with a block in each row, the codes are shared with the head as they are
             per_block = (e("Reshape", value, [0, -1, 1]) for value in last[1 : 2 if implied else 3])
             settings = {"bits": bits, "block_size": spec.block, "quantize_axis": 2}
             rows = e(f"{MICROSOFT}::GatherBlockQuantized", last[0], flat, *per_block, **settings)
