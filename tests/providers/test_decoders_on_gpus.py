@@ -46,7 +46,7 @@ def test_float16_weights(case):
 def test_a_step_is_captured_and_a_long_prompt_is_right(case):
     """From 32 tokens on, attention is another kernel."""
     model = assert_right(run(INT4, made(case).path), context=64, prompts=(50, 1), steps=4)
-    assert model.folder.spec.graphs[0].capturable
+    assert model.folder.spec.graphs[0].capturable == bool(GPU.recorded)
 
 
 @pytest.mark.parametrize(

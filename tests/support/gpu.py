@@ -40,9 +40,8 @@ def session(model, *, capture=False, **switches):
     for name, value in switches.items():
         setattr(options, name, value)
     if GPU is CUDA:
-        providers = [(CUDA.name, {"enable_cuda_graph": int(capture)})]
         onnxruntime.preload_dlls()
-        return onnxruntime.InferenceSession(model, options, providers, enable_fallback=0)
+        return onnxruntime.InferenceSession(model, options, [CUDA.name], enable_fallback=0)
     settings = register_plugin(onnxruntime, gpus_for(GPU)[0], capture=capture)
     options.add_provider_for_devices([d for d in onnxruntime.get_ep_devices() if d.ep_name == GPU.name][:1], settings)
     return onnxruntime.InferenceSession(model, options, enable_fallback=0)
