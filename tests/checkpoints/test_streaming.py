@@ -105,6 +105,7 @@ def test_the_same_bytes_from_one_download(hub, model, workflow, capsys):
 
 
 @pytest.mark.parametrize("workflow", [UNPROBED, PROBED], ids=["unprobed", "probed"])
+@pytest.mark.slow
 def test_a_disk_smaller_than_the_checkpoint(hub, model, workflow, monkeypatch):
     local = contents(run(workflow, model, "local"))
     leave_free(monkeypatch, 0.75 * hub.size)

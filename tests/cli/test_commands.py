@@ -50,6 +50,7 @@ def test_a_traceback_on_request():
 @pytest.mark.parametrize(
     ("stop", "code", "message"), [(9, 137, "memory runs out"), (signal.SIGINT, 130, "Interrupted")]
 )
+@pytest.mark.slow
 def test_a_worker_that_is_stopped_is_reported(tmp_path, stop, code, message):
     made = checkpoints.make(tmp_path / "large", "llama", vocab_size=100_000)
     line = command_line("olive-ext", "run", "llama_v2_dml", "-m", made.path, "-o", "out")
@@ -61,6 +62,7 @@ def test_a_worker_that_is_stopped_is_reported(tmp_path, stop, code, message):
     assert not Path("out/model.onnx").exists()
 
 
+@pytest.mark.slow
 def test_nothing_reports_home():
     """Without CI=1, Olive has no logger to send with. No connection can be made here, whatever it tries."""
     script = (
@@ -79,6 +81,7 @@ def test_nothing_reports_home():
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 def test_a_workflow_with_a_stock_pass_through_the_olive_command(llama):
     workflow = saved(document(CONVERT, {"type": "OnnxPeepholeOptimizer"}, QUANTIZE))
     result = command("olive", "run", "--config", workflow, "-m", llama.path, "-o", "out")

@@ -115,6 +115,7 @@ def test_kills_and_interrupts_at_fifty_seeded_moments(two_builds):
 
 
 @pytest.mark.parametrize("program", ["olive", "olive-ext"])
+@pytest.mark.slow
 def test_a_killed_command_and_its_rerun(llama, tmp_path, program):
     made = checkpoints.make(tmp_path / "large", "llama", vocab_size=100_000)
     earlier = contents(run("llama_v2_dml", llama.path))
@@ -129,6 +130,7 @@ def test_a_killed_command_and_its_rerun(llama, tmp_path, program):
 
 
 @pytest.mark.parametrize("function", ["fsync", "replace"])
+@pytest.mark.slow
 def test_a_full_disk_at_every_flush_and_rename(two_builds, monkeypatch, capsys, function):
     newer, earlier, _ = two_builds
     newer.edit_config(max_position_embeddings=128)

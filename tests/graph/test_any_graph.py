@@ -249,6 +249,7 @@ def test_bert_at_opset_20_for_directml(classifier):
     assert error(session(folder).run(None, feed)[0].astype("f4"), expected) < 2e-2
 
 
+@pytest.mark.slow
 def test_an_encoder_is_told_the_workflow_that_fits(classifier):
     source, feed, expected = classifier
     with pytest.raises(OliveExtError, match="encoder such as BERT, run encoder_int8"):

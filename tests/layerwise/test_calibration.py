@@ -178,6 +178,7 @@ def test_an_interrupted_calibration_resumes_to_the_same_bytes(uneven, monkeypatc
     assert ("Resuming" in capsys.readouterr().out) != damage
 
 
+@pytest.mark.slow
 def test_the_users_text_counts_and_cannot_be_evaluated_on(uneven):
     Path("mine.txt").write_text(texts.EVALUATION_TEXT.read_text("utf-8"), "utf-8")
     passes = CONVERT, ALL | {"calibration_data": "mine.txt", "calibration_tokens": 4096}

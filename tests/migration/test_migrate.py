@@ -29,6 +29,7 @@ def quantized(folder):
     return {name: (settings["bits"], settings["block_size"]) for name, settings in found.items()}
 
 
+@pytest.mark.slow
 def test_the_command_accounts_for_everything_and_overwrites_nothing(llama):
     passes = [
         {"type": "QUAROT", "seed": 3},

@@ -59,6 +59,7 @@ def llama_7b(tmp_path):
 
 
 @pytest.mark.parametrize(("workflow", "least"), [("llama_v2_dml", 0.8), ("llama_v2_dml_fp16", 0.98), (None, 0.98)])
+@pytest.mark.slow
 def test_estimates_against_a_real_run(tmp_path, workflow, least):
     """A size budget is an upper bound: the probe finds this random head not worth all of it."""
     workflow = workflow or saved(document(CONVERT, HALF, QUANTIZE, provider="Dml"))
@@ -72,6 +73,7 @@ def test_estimates_against_a_real_run(tmp_path, workflow, least):
     assert least < sum(path.stat().st_size for path in Path("out").iterdir()) / estimate["disk"] < 1.01
 
 
+@pytest.mark.slow
 def test_too_little_max_memory_is_refused_with_a_figure_that_fits(tmp_path):
     made = checkpoints.make(tmp_path / "source", "llama", vocab_size=300_000)
     arguments = ("run", "llama_v2_cpu_fp32", "-m", made.path, "-o", "out", "--max-memory")

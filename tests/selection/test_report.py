@@ -57,6 +57,7 @@ def test_select_names_the_best_that_is_gone():
     assert "'gone' would be better, and needs a rebuild" in invoke("select")
 
 
+@pytest.mark.slow
 def test_the_reports_commands_fetch_its_picks(page):
     record(node("big", 500 * MIB, 0.01), node("small", 90 * MIB, 0.2))
     record(node("other", 80 * MIB, 0.1), source="b/my model", machine="m2", time=2e9)

@@ -186,6 +186,7 @@ def one_product(path):
     onnx.save(model, path, save_as_external_data=True, location="weights.bin")
 
 
+@pytest.mark.slow
 def test_stock_olives_footprint_and_the_goal_that_it_ignored():
     def workflow(kind, value):
         size = {"name": "bytes", "priority": 2, "goal": {"type": kind, "value": value}}

@@ -287,6 +287,7 @@ def test_attributes_that_directml_ignores_are_refused(llama, change, message):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_a_real_model_moved_elsewhere_generates_in_genai(tmp_path):
     source = checkpoints.from_hub("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
