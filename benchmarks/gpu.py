@@ -47,7 +47,7 @@ Turn = Callable[[int, int], None]
 def counter(name: str) -> ctypes.c_int64 | None:
     try:
         return ctypes.c_int64.in_dll(ctypes.CDLL("d3d12"), name)
-    except (ValueError, OSError):
+    except ValueError, OSError:
         return None
 
 

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from huggingface_hub import constants
 from huggingface_hub import errors as hub_errors
@@ -18,8 +18,6 @@ _PAUSES = (0.2, 1, 2, 4, 8, 8, 16)
 _LONGEST_PAUSE = 300
 _CHUNK = 256 * KIB
 _OF_FILES = (OSError, PermissionError, FileNotFoundError)
-
-Answer = TypeVar("Answer")
 
 
 def _status(error: Exception) -> int | None:
@@ -47,7 +45,7 @@ def _pause_after(error: Exception, usual: float, reachable: bool) -> float | Non
     return usual if reachable or type(error).__name__ in ("ReadError", "RemoteProtocolError") else None
 
 
-def retried(request: Callable[[], Answer], *, reachable: bool = True) -> Answer:
+def retried[Answer](request: Callable[[], Answer], *, reachable: bool = True) -> Answer:
     """The client waits like this in its downloads of whole files, but not in its other calls.
 
     Until the Hub is known to be `reachable`, a connection that cannot be made means that there is no network.

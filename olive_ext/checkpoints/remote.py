@@ -16,7 +16,7 @@ Sink = Callable[[bytes], object]
 class RemoteFile(Blob):
     serves_ranges = True
     """False once the server has answered a range with the whole file."""
-    spooled: Callable[["RemoteFile", int, memoryview], None] | None = None
+    spooled: Callable[[RemoteFile, int, memoryview], None] | None = None
     """Fills a buffer from an offset, while a build streams this file."""
 
     @abstractmethod

@@ -35,7 +35,7 @@ def read_safetensors(blob: Blob) -> dict[str, Recipe]:
         damaged = OliveExtError(f"{blob.name} is damaged: its header's entry for '{name}' is wrong. Download it again.")
         try:
             kind, shape, (start, end) = str(entry["dtype"]), tuple(entry["shape"]), entry["data_offsets"]
-        except (TypeError, KeyError, ValueError):
+        except TypeError, KeyError, ValueError:
             raise damaged from None
         if not all(type(number) is int and number >= 0 for number in (*shape, start, end)):
             raise damaged

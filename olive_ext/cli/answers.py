@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from olive_ext.runtime.embedder import Embedder
 
 
-def announce(model: "Model | Embedder") -> None:
+def announce(model: Model | Embedder) -> None:
     for fault in model.passed_over:
         remark(fault)
     remark(f"Running {model.folder.path} on {model.place}.")

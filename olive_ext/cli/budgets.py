@@ -1,7 +1,5 @@
 """The parameters of `select` and `report`, and the question that they ask."""
 
-from __future__ import annotations
-
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple

@@ -36,7 +36,7 @@ class Deferred:
     def T(self) -> Any:
         return Deferred(transposed(self.recipe)) if self.ndim == 2 else self.recipe.array().T
 
-    def tobytes(self) -> "Deferred":
+    def tobytes(self) -> Deferred:
         return self
 
     def __array_function__(self, function: Any, _types: Any, args: Any, kwargs: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -10,7 +10,6 @@ import onnx_ir as ir
 from olive_ext.weights.recipe import Recipe
 from olive_ext.weights.skeleton import Weight
 
-T = TypeVar("T")
 MICROSOFT = "com.microsoft"
 Operand = ir.Value | np.ndarray | float | Sequence[int] | None
 
@@ -39,14 +38,14 @@ class Emitter:
         for node in root.all_nodes():
             self._taken.update((node.name or "", *(value.name or "" for value in node.outputs)))
 
-    def before(self, node: ir.Node) -> "Emitter":
+    def before(self, node: ir.Node) -> Emitter:
         """Emit in front of `node` from now on, in its scope and precision."""
         assert node.graph is not None
         self.graph, self._before, self.scope = node.graph, node, (node.name or "").rpartition("/")[0]
         self._marks = {WIDE: "1"} if WIDE in node.metadata_props else {}
         return self
 
-    def at_end(self, graph: ir.Graph) -> "Emitter":
+    def at_end(self, graph: ir.Graph) -> Emitter:
         self.graph, self._before, self._marks = graph, None, {}
         return self
 
@@ -96,7 +95,7 @@ class Emitter:
             self._constants[key] = self.initializer(f"/constant/{array.dtype}", array)
         return self._constants[key]
 
-    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+    def shared[T](self, key: Hashable, make: Callable[[], T]) -> T:
         """What `make` emits, emitted once in each graph for all layers."""
         if (self.graph, key) not in self._shared:
             outer, self.scope, self._marks = (self.scope, self._marks), "/model/shared", {}

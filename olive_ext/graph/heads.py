@@ -37,12 +37,12 @@ class HeadLayout:
     def stored_size(self) -> int:
         return self.joined * self.head_size + self.padding
 
-    def widened_to(self, size: int) -> "HeadLayout":
+    def widened_to(self, size: int) -> HeadLayout:
         count, rest = divmod(size, self.head_size)
         joins = not rest and not self.kv_heads % count
         return replace(self, joined=count) if joins else replace(self, padding=size - self.head_size)
 
-    def suited_to(self, provider: Provider) -> "HeadLayout":
+    def suited_to(self, provider: Provider) -> HeadLayout:
         sizes, own = provider.fused_head_sizes, self.head_size
         counts = [size // own for size in sizes if not size % own and not self.kv_heads % (size // own)]
         wider = [size for size in sizes if own < size <= _MOST_PADDING * own]

@@ -59,7 +59,7 @@ class OptimizerOptions:
     only_level: bool
     use_gqa: bool
 
-    def completed_from(self, config: Mapping[str, Any]) -> "OptimizerOptions":
+    def completed_from(self, config: Mapping[str, Any]) -> OptimizerOptions:
         def first(*keys: str) -> int:
             return next((config[key] for key in keys if isinstance(config.get(key), int)), 0)
 
@@ -147,7 +147,7 @@ def run_ort_optimizer(model: ir.Model, settings: OptimizerOptions, provider: Pro
             with deferred_weights(skeleton, Fusion), quietly():
                 arguments = model_type, settings.num_heads, settings.hidden_size, options
                 skeleton.proto = optimizer.optimize_by_fusion(skeleton.proto, *arguments).model
-    except (OliveExtError, MemoryError, OSError):
+    except OliveExtError, MemoryError, OSError:
         raise
     except Exception as error:
         raise OliveExtError(

@@ -46,7 +46,7 @@ class Part:
     kept: dict[ir.Value, np.ndarray] = field(default_factory=dict)
     """The weights that many parts read, such as rotary tables."""
 
-    def load(self, threads: int) -> "PartSession":
+    def load(self, threads: int) -> PartSession:
         def declared(value: ir.Value) -> onnx.ValueInfoProto:
             if value.dtype is None:
                 raise Unscorable(f"The model cannot be run in parts, since the type of '{value.name}' is unknown.")

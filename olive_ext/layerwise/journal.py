@@ -29,7 +29,7 @@ class Journal:
                 state = json.loads(self._path.read_bytes())
                 if all(content_digest(folder / name) == digest for name, digest in state["files"].items()):
                     self.state = state
-            except (OSError, ValueError):
+            except OSError, ValueError:
                 pass
 
     def record(self, files: Collection[str] = (), **changes: Any) -> None:
@@ -64,7 +64,7 @@ class SavedProbe:
                         bits = entries[f"vectors{index}"]
                         columns, energy = bits.view(arrays.BFLOAT16 if bits.itemsize == 2 else arrays.FLOAT32)
                         seen[site] = Observation(columns, energy, float(entries[f"cost{index}"]))
-        except (OSError, zipfile.BadZipFile):
+        except OSError, zipfile.BadZipFile:
             return None
         return seen
 

@@ -27,11 +27,11 @@ class Estimate:
     """The standard error, with runs of 32 tokens as the samples, since neighbouring tokens go together."""
 
     @classmethod
-    def mean_of(cls, values: np.ndarray) -> "Estimate":
+    def mean_of(cls, values: np.ndarray) -> Estimate:
         runs = [run.mean() for run in np.array_split(values, max(values.size // 32, 2))]
         return cls(float(values.mean()), float(np.std(runs, ddof=1) / math.sqrt(len(runs))))
 
-    def exp(self) -> "Estimate":
+    def exp(self) -> Estimate:
         return Estimate(math.exp(self.value), math.exp(self.value) * self.error)
 
 

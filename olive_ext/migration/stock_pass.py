@@ -24,7 +24,7 @@ class StockPass:
     fates: list[tuple[str, str]] = field(default_factory=list)
 
     @classmethod
-    def of(cls, name: str, entry: Any) -> "StockPass":
+    def of(cls, name: str, entry: Any) -> StockPass:
         options = flattened(entry, f"the pass '{name}'")
         return cls(name, str(options.pop("type", "")), options)
 

@@ -32,7 +32,7 @@ def _is_olive_run() -> bool:
     return name in ("olive", "olive.exe", "olive-script.py") and sys.argv[1:2] == ["run"]
 
 
-def _patch(module: "ModuleType") -> None:
+def _patch(module: ModuleType) -> None:
     from olive_ext.olive_integration import patches
 
     getattr(patches, PATCHED[module.__name__])(module)
@@ -41,10 +41,10 @@ def _patch(module: "ModuleType") -> None:
 class _Hook:
     """A finder for sys.meta_path, and the loader of the launcher's stand-ins."""
 
-    def __init__(self, launcher: "str | None") -> None:
+    def __init__(self, launcher: str | None) -> None:
         self.launcher, self.stands_in = launcher, launcher is not None
 
-    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name in _RUNTIMES and os.environ.get("OLIVE_EXT_TELEMETRY") != "1":
             os.putenv("ORT_DISABLE_TELEMETRY", os.environ.get("ORT_DISABLE_TELEMETRY", "1"))
         if name not in PATCHED and name not in LAUNCHER_PATH:
@@ -61,20 +61,20 @@ class _Hook:
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
-            def execute_and_patch(module: "ModuleType") -> None:
+            def execute_and_patch(module: ModuleType) -> None:
                 execute(module)
                 _patch(module)
 
             spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
         return spec
 
-    def create_module(self, spec: "ModuleSpec") -> None:
+    def create_module(self, spec: ModuleSpec) -> None:
         return None
 
-    def exec_module(self, module: "ModuleType") -> None:
+    def exec_module(self, module: ModuleType) -> None:
         vars(module)["main"] = self._launch
 
-    def _launch(self) -> "Any":
+    def _launch(self) -> Any:
         self.stands_in = False
         for name in LAUNCHER_PATH:
             del sys.modules[name]
@@ -89,7 +89,7 @@ def start(launcher: str) -> None:
         install(launcher)
 
 
-def install(launcher: "str | None" = None) -> None:
+def install(launcher: str | None = None) -> None:
     """Safe to call again, and after Olive has been imported."""
     if not any(isinstance(finder, _Hook) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Hook(launcher))

@@ -80,7 +80,7 @@ def azureml_files(bundle: Bundle, name: str | None) -> Files:
         "conda.yml": {
             "name": "olive-ext",
             "channels": ["conda-forge"],
-            "dependencies": ["python=3.11", "pip", {"pip": packages}],
+            "dependencies": ["python=3.14", "pip", {"pip": packages}],
         },
     }
     texts = {file: yaml.safe_dump(document, sort_keys=False) for file, document in documents.items()}

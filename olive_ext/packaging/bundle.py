@@ -45,7 +45,7 @@ class Bundle:
     devices: list[Device]
 
     @classmethod
-    def of(cls, location: str, provider: str | None, devices: str | None) -> "Bundle":
+    def of(cls, location: str, provider: str | None, devices: str | None) -> Bundle:
         folder = read_folder(location)
         if not folder.manifest.files:
             raise OliveExtError(

@@ -8,7 +8,7 @@ from olive_ext.serve.ensemble import INPUTS, LISTS, NAME, OUTPUTS, REQUIRED, VER
 
 _README = """# A Triton model repository
 
-Install the requirements into the Python that Triton's Python backend uses, and start Triton on this folder:
+Install the requirements into the Python of Triton's Python backend, which must be 3.12, and start Triton here:
 
     pip install -r requirements.txt
     tritonserver --model-repository . --http-address 127.0.0.1 --allow-grpc false --allow-metrics false

@@ -38,7 +38,7 @@ class QuantSpec:
         """The last rows are refined too, since that is where special tokens are added."""
         return range(self.refined), range(height - math.ceil(height / 128), height)
 
-    def refinement(self, height: int) -> tuple[int, "QuantSpec"]:
+    def refinement(self, height: int) -> tuple[int, QuantSpec]:
         """The height and the spec of that second matrix."""
         width = self.blocks * self.block
         block = max(size for size in BLOCK_SIZES if not width % size)

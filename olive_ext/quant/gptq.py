@@ -35,7 +35,7 @@ class Hessian:
     """Upper triangular."""
 
     @classmethod
-    def of(cls, moments: Any, damping: float, floor: Any) -> "Hessian":
+    def of(cls, moments: Any, damping: float, floor: Any) -> Hessian:
         """`damping` is added to each feature's energy, in proportion to it, and so is `floor`."""
         energy = moments.diagonal().clone()
         backwards = energy.argsort(stable=True)

@@ -3,7 +3,6 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from olive_ext.common.units import format_size
 from olive_ext.formats.memory import USUAL_CONTEXT, MemoryProfile
@@ -15,7 +14,6 @@ from olive_ext.runtime.genai_backend import GenaiBackend
 from olive_ext.runtime.ort_backend import OrtBackend
 from olive_ext.runtime.sessions import Tuning, runtime_version
 
-T = TypeVar("T")
 _LEAST_CONTEXT = 256
 _CACHE_SHARE = 0.8
 """Of the memory that one sequence leaves."""
@@ -58,7 +56,7 @@ def _refuse_outdated(folder: BuiltModel, way: Iterable[Device]) -> None:
         )
 
 
-def start_on_first(
+def start_on_first[T](
     folder: BuiltModel, ways: Iterable[list[Device]], start: Callable[[list[Device]], T]
 ) -> tuple[T, list[str]]:
     """What `start` gives on the first devices that will do, and why the earlier ones would not."""

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
@@ -25,8 +25,6 @@ from olive_ext.serve.replies import Refusal
 from olive_ext.serve.service import Busy, Service
 
 _PREPARED_AT_ONCE = 4
-Served = TypeVar("Served", Service, Embedder)
-Result = TypeVar("Result")
 
 
 def record_of(request: Request) -> RequestRecord:
@@ -144,7 +142,9 @@ class ServerState:
             known = some(f"'{other}'" for other in self.models)
             raise Refusal(404, f"There is no model '{name:.200}'; this server has {known}.")
 
-    def find(self, request: Request, kind: type[Served], fields: OpenAiFields | None = None) -> tuple[str, Served]:
+    def find[Served: (Service, Embedder)](
+        self, request: Request, kind: type[Served], fields: OpenAiFields | None = None
+    ) -> tuple[str, Served]:
         """The model that the fields name, or else the first of that kind."""
         if name := fields and fields.model:
             self.require_name(name)
@@ -167,7 +167,7 @@ class ServerState:
         finally:
             self._unsent[model] -= count
 
-    async def prepared(self, work: Callable[[], Result]) -> Result:
+    async def prepared[Result](self, work: Callable[[], Result]) -> Result:
         """For tokenizing and compiling, which take time and much memory for a moment."""
         async with self._preparing:
             return await run_in_threadpool(work)

@@ -184,7 +184,7 @@ def export(checkpoint: Checkpoint, opset: int, notes: list[str]) -> ir.Model:
                 optimize=False,  # it would fold the stand-ins' values into the graph
                 verbose=False,
             ).model
-    except (OliveExtError, MemoryError):
+    except OliveExtError, MemoryError:
         raise
     except Exception as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]

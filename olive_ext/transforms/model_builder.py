@@ -107,7 +107,7 @@ class StreamingModelBuilder(Transform):
         return name
 
     @model_validator(mode="after")
-    def _quantizes_if_told_how(self) -> "StreamingModelBuilder":
+    def _quantizes_if_told_how(self) -> StreamingModelBuilder:
         told = [name for name, value in self if name.startswith(("int4_", "quantization")) and value is not None]
         if told and self.precision not in BITS:
             raise ValueError(f"'{told[0]}' at the precision {self.precision}, where nothing is quantized")

@@ -55,7 +55,7 @@ class Source:
     settings: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, entry: Mapping[str, Any]) -> "Source":
+    def of(cls, entry: Mapping[str, Any]) -> Source:
         """From Olive's JSON for a model, with its settings nested under `config` or not."""
         settings = {**(entry.get("config") or {}), **entry}
         kind = str(settings.pop("type", ""))
@@ -72,7 +72,7 @@ class Source:
     def location(self) -> str:
         return str(self.settings.get("model_path", ""))
 
-    def with_settings(self, **changes: str | None) -> "Source":
+    def with_settings(self, **changes: str | None) -> Source:
         return Source(self.type, {**self.settings, **{key: value for key, value in changes.items() if value}})
 
     def to_json(self) -> dict[str, Any]:
@@ -165,7 +165,7 @@ class Source:
             return repository, [named]
         return repository, _usual_graphs(repository)
 
-    def spelled_out(self) -> "Source":
+    def spelled_out(self) -> Source:
         """An ONNX input as a stock pass needs it: local files by name, with their companions and their config."""
         if self.type != ONNX or "model_attributes" in self.settings or set(self.settings) - set(_SETTINGS[ONNX]):
             return self

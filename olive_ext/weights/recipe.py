@@ -43,7 +43,7 @@ class Recipe(ABC):
         """That part of the matrix, which the caller must not change."""
 
     @property
-    def inputs(self) -> tuple["Recipe", ...]:
+    def inputs(self) -> tuple[Recipe, ...]:
         return ()
 
     @property

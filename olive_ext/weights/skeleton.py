@@ -64,7 +64,7 @@ class Skeleton:
     recipes: dict[str, Recipe]
 
     @classmethod
-    def of(cls, model: ir.Model) -> "Skeleton":
+    def of(cls, model: ir.Model) -> Skeleton:
         return cls(ir.to_proto(model), {str(weight.location): weight.recipe for weight in weights_of(model)})
 
     def to_model(self) -> ir.Model:

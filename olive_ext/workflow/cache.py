@@ -70,7 +70,7 @@ class Cache:
     def _read(self, record: Path) -> dict[str, Any]:
         try:
             return dict(json.loads(record.read_bytes()))
-        except (OSError, ValueError):
+        except OSError, ValueError:
             return {}
 
     def recall(self, folder: Path, key: str) -> dict[str, Any] | None:

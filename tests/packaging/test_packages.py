@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -36,8 +35,8 @@ def package(folder, target, *options):
     return Path(target).absolute()
 
 
-def environment(*installs):
-    subprocess.run([sys.executable, "-m", "venv", "env"], check=True)
+def environment(*installs, python=sys.executable):
+    subprocess.run([python, "-m", "venv", "env"], check=True)
     for arguments in installs:
         subprocess.run(["env/bin/pip", "install", "--quiet", "--no-compile", *map(str, arguments)], check=True)
     return Path("env").absolute()
@@ -100,14 +99,15 @@ def test_refusals(llama):
 @real_servers
 def test_triton_answers_as_our_server_does(quantized):
     made, port = package(quantized, "triton"), free_port()
-    env = environment(["-r", made / "requirements.txt"], ["--no-deps", "nvidia-pytriton==0.7.0"])
+    python = os.environ.get("TRITON_PYTHON", "python3.12")
+    env = environment(["-r", made / "requirements.txt"], ["--no-deps", "nvidia-pytriton==0.7.0"], python=python)
     (libraries,) = env.glob("lib/python3*/site-packages")
-    home, version = libraries / "pytriton/tritonserver", "{}.{}".format(*sys.version_info)
-    stub = shutil.copy(home / "python_backend_stubs" / version / "triton_python_backend_stub", home / "backends/python")
+    home = libraries / "pytriton/tritonserver"
+    stub = shutil.copy(home / "python_backend_stubs/3.12/triton_python_backend_stub", home / "backends/python")
     for program in (Path(stub), home / "bin/tritonserver"):
         program.chmod(0o755)
     paths = {"PATH": f"{env}/bin:{os.environ['PATH']}", "PYTHONPATH": str(libraries)}
-    paths["LD_LIBRARY_PATH"] = sysconfig.get_config_var("LIBDIR")
+    paths["LD_LIBRARY_PATH"] = str((env / "bin/python").resolve().parents[1] / "lib")
     line = [home / "bin/tritonserver", "--model-repository", made, "--backend-directory", home / "backends"]
     line += ["--http-address", "127.0.0.1", "--http-port", port, "--allow-grpc", "false", "--allow-metrics", "false"]
     with running(line, "Started HTTPService", env=os.environ | paths) as (process, _), served(quantized) as ours:

@@ -112,7 +112,7 @@ def test_prompts_are_scored(client, quantized):
         assert found.top_logprobs[0] is None and found.top_logprobs[-1] == {found.tokens[-1]: expected.log_probs[0]}
     only = client.completions.create(prompt="The fox", echo=True, logprobs=0, max_tokens=0, **GREEDY).choices[0]
     assert only.text == "".join(only.logprobs.tokens) == "The fox"
-    assert all(map("The fox".startswith, only.logprobs.tokens, only.logprobs.text_offset))
+    assert all(map("The fox".startswith, only.logprobs.tokens, only.logprobs.text_offset, strict=True))
 
 
 def test_responses(client):

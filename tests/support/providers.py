@@ -23,7 +23,7 @@ def assert_right_on(kind, folder, context=32, **options):
     on_gpu, on_cpu = (Model(folder, provider=name, context=context, threads=1) for name in (kind, "cpu"))
     assert [device.provider.kind for device in on_gpu.devices] == [kind]
     found, expected = logits(on_gpu, **options), logits(on_cpu, **options)
-    assert max(map(error, found, expected)) < LIMIT
+    assert max(map(error, found, expected, strict=True)) < LIMIT
     return on_gpu
 
 

@@ -59,7 +59,7 @@ def piped_messages() -> Iterator[str]:
     yield started
 
 
-def _answer(chat: "Chat", text: str) -> None:
+def _answer(chat: Chat, text: str) -> None:
     from olive_ext.cli.answers import figures_of, print_stream
 
     forgotten = chat.forgotten
@@ -69,7 +69,7 @@ def _answer(chat: "Chat", text: str) -> None:
     remark(figures_of(chat.last) + (" The oldest turns no longer fit." if chat.forgotten > forgotten else ""))
 
 
-def _converse(chat: "Chat", keyboard: "Keyboard | None") -> None:
+def _converse(chat: Chat, keyboard: Keyboard | None) -> None:
     """At a keyboard, a failure ends only the turn."""
     for text in keyboard.messages() if keyboard else piped_messages():
         word = text.strip()

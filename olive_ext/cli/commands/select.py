@@ -1,7 +1,5 @@
 """Prints a selection, and copies its pick."""
 
-from __future__ import annotations
-
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path

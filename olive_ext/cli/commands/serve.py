@@ -1,7 +1,5 @@
 """Starts the server, and says where it is."""
 
-from __future__ import annotations
-
 from contextlib import ExitStack, closing
 from typing import Annotated, Any
 
