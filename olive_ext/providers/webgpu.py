@@ -1,4 +1,4 @@
-"""What the WebGPU plug-in 0.5 takes, and the settings that it is run with."""
+"""What the WebGPU plug-in 0.6 takes, and the settings that it is run with."""
 
 ALLOW_SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
 """The plug-in's own switch for an adapter that is drawn in software."""

@@ -1,6 +1,6 @@
 """Tries out a fault of the WebGPU plug-in that gives wrong results without a word.
 
-On Vulkan, plug-in 0.5 compiles its attention for 32 or more tokens so that one tile's scores are added to the next's.
+On Vulkan, plug-in 0.6 compiles its attention for 32 or more tokens so that one tile's scores are added to the next's.
 """
 
 from functools import cache

@@ -31,7 +31,8 @@ pytestmark = needs_gpu
 
 @pytest.mark.parametrize("case", CASES)
 def test_every_family(case):
-    assert_right(run(INT4, made(case).path))
+    seed = 2 if case == "qwen3.5-moe" else 0  # with 0, two experts tie in float16, and a provider may take either
+    assert_right(run(INT4, made(case, seed=seed).path))
 
 
 @pytest.mark.parametrize("case", ["llama-biases-odd-sizes", "llama-full-heads-tied", "gemma2", "granite", "qwen3"])
