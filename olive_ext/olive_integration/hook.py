@@ -1,7 +1,7 @@
 """Runs at every Python start, from olive_ext.pth, and waits for Olive to be imported. OLIVE_EXT_HOOK=0 turns it off.
 
-Olive has no plugin interface, so three of its modules are patched as they load. The `olive run` command gets more:
-its script's one import is answered with our launcher, which imports Olive only if the workflow needs it.
+Olive has no plugin interface, so three of its modules are patched as they load, and one of Optimum's. The `olive run`
+command gets more: its script's one import is answered with our launcher, which imports Olive only if it is needed.
 
 ONNX Runtime starts its telemetry as it is imported, and cannot stop it later. So that is the one other import that
 the hook looks at: it sets the switch for the C library alone.
@@ -20,6 +20,7 @@ PATCHED = {
     "olive.package_config": "register_passes",
     "olive.telemetry.telemetry": "silence_telemetry",
     "olive.workflows.run.run": "guard_workflows",
+    "optimum.utils.normalized_config": "unbind_optimums_configs",
 }
 LAUNCHER_PATH = ("olive", "olive.cli", "olive.cli.launcher")
 _RUNTIMES = ("onnxruntime", "onnxruntime_genai")

@@ -1,4 +1,4 @@
-"""The changes that the hook makes to Olive's modules."""
+"""The changes that the hook makes to Olive's and Optimum's modules."""
 
 import functools
 from pathlib import Path
@@ -66,3 +66,9 @@ def guard_workflows(module: Any) -> None:
         return run_document(document, Path(run_config).stem if is_file else "workflow", package_config)
 
     module.run = run
+
+
+def unbind_optimums_configs(module: Any) -> None:
+    """Optimum 2.1 keeps partials in its exporters' classes. Python 3.14 binds those as methods, so exports fail."""
+    with_args = module.NormalizedConfig.with_args.__func__
+    module.NormalizedConfig.with_args = classmethod(lambda *args, **kwargs: staticmethod(with_args(*args, **kwargs)))
