@@ -42,7 +42,7 @@ async def answer(port: int, path: str, fields: dict, stream: bool, drop_after: f
     events = await post(port, route, fields | {"stream": stream}, drop_after)
     key = "delta" if stream else "message"
     return events and "".join(
-        e["text_output"] if "text_output" in e else e["choices"][0][key]["content"] for e in events
+        e["text_output"] if "text_output" in e else e["choices"][0][key].get("content", "") for e in events
     )
 
 

@@ -3,6 +3,7 @@ import os
 import shutil
 
 os.environ.update(CI="1", ORT_DISABLE_TELEMETRY="1", TOKENIZERS_PARALLELISM="false", TRANSFORMERS_VERBOSITY="error")
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "300"  # a huge one overflows in httpcore2, which would skip the real models
 
 import pytest
 import torch
