@@ -3,7 +3,7 @@
 import ctypes
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -82,6 +82,24 @@ def write_atomically(path: Path, content: bytes, *, scratch: Path | None = None)
 
 
 LOCK = ".olive-ext.lock"
+_TRIES = 1000
+
+
+def _despite_removals(step: Callable[[], object]) -> None:
+    """A run that lets go of a folder removes it, and the empty ones above it, perhaps while `step` is making them.
+
+    Each system call then fails in its own way, and Windows denies access. An error that outlasts the tries is no race.
+    """
+    for _ in range(_TRIES):
+        with suppress(FileNotFoundError, FileExistsError, PermissionError):
+            step()
+            return
+    step()
+
+
+def make_folder(path: Path) -> None:
+    """For a folder beside those that other runs lock."""
+    _despite_removals(lambda: path.mkdir(parents=True, exist_ok=True))
 
 
 @contextmanager
@@ -90,23 +108,19 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
     from filelock import FileLock, Timeout  # which a package's runtime does without
 
     made = [folder for folder in (path, *path.parents) if not folder.exists()]
-    if any(folder.is_file() for folder in (path, *path.parents)):
-        raise OliveExtError(f"{path} cannot be a folder: a file is in the way. Choose another one.")
+    for folder in (path, *path.parents):
+        if folder.is_file():
+            raise OliveExtError(f"{path} cannot be a folder: a file is in the way. Choose another one.")
+        if folder.is_symlink() and not folder.exists():
+            raise OliveExtError(f"{folder} is a link to {folder.readlink()}, which is not there.")
     lock = FileLock(path / LOCK)
-
-    def acquire(timeout: float) -> None:
-        while not lock.is_locked:
-            path.mkdir(parents=True, exist_ok=True)
-            with suppress(FileNotFoundError):  # the run that held the folder has removed it
-                lock.acquire(timeout=timeout)
-
     try:
-        acquire(0)
+        _despite_removals(lambda: lock.acquire(timeout=0))  # which makes the folder
     except Timeout:
         if not wait:
             raise
         say(f"Waiting for another run that is using {path}.")
-        acquire(-1)
+        _despite_removals(lock.acquire)
     try:
         yield
     finally:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from olive_ext.common.documents import dump_json
-from olive_ext.common.files import write_atomically
+from olive_ext.common.files import make_folder, write_atomically
 
 FORMAT = 2
 EXTRA = "olive_ext"
@@ -52,7 +52,7 @@ def file_name(text: str) -> str:
 
 def save_footprint(folder: Path, name: str, nodes: Iterable[Node]) -> Path:
     """Each run gets a file of its own."""
-    folder.mkdir(parents=True, exist_ok=True)
+    make_folder(folder)
     path = folder / f"{file_name(name).lstrip('.')}_{unique_stamp()}.json"
     write_nodes(path, (_stored(node, folder) for node in nodes))
     return path

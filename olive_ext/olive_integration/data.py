@@ -9,7 +9,7 @@ from olive.common.hf.utils import get_tokenizer
 from olive.data.config import DataConfig
 from olive.workflows.run.config import RunConfig
 
-from olive_ext.common.files import write_atomically
+from olive_ext.common.files import make_folder, write_atomically
 from olive_ext.errors import OliveExtError
 from olive_ext.transforms.source import Source
 
@@ -35,5 +35,5 @@ def export_samples(config: dict[str, Any], source: Source, path: Path) -> None:
             f"Olive cannot load the data config '{config['name']}' ({type(error).__name__}: {cause}). "
             "Mend it, or give a text file as 'calibration_data'."
         ) from error
-    path.parent.mkdir(parents=True, exist_ok=True)
+    make_folder(path.parent)
     write_atomically(path, "".join(f"{json.dumps(text)}\n" for text in texts).encode())

@@ -18,7 +18,7 @@ import xxhash
 from filelock import Timeout
 
 import olive_ext
-from olive_ext.common.files import files_under, locked, stamps
+from olive_ext.common.files import files_under, locked, make_folder, stamps
 from olive_ext.common.versions import library_versions
 
 
@@ -85,7 +85,7 @@ class Cache:
     def remember(self, folder: Path, key: str, names: list[str], label: str, facts: dict[str, Any]) -> None:
         """Call it with `folder` locked. A record that a kill cuts short is not valid JSON, and so counts as none."""
         record = self._record(folder)
-        record.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(record.parent)
         content = {"key": key, "folder": str(folder.resolve()), "label": label, "facts": facts}
         record.write_text(json.dumps(content | {"stamps": stamps(folder, names)}, default=str))
 
