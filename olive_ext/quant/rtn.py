@@ -24,11 +24,13 @@ def by_lane(factors: np.ndarray, block: int) -> np.ndarray:
 @inlined
 def _spread(tile: Any, each: int, widened: Any, gains: Any, place: Any, x: Any, low: Any, high: Any) -> None:
     """Unpacks `each` floats from every word of `tile` into rows of `x`, times their gains, and finds their range."""
+    halves = tile.view(np.uint32)  # a loop's widest type sets its number of lanes
     for run in range(len(tile)):
         for b in range(_GROUP):
-            word, least, most = tile[run, b], low[b], high[b]
+            lower, upper, least, most = halves[run, 2 * b], halves[run, 2 * b + 1], low[b], high[b]
             for k in range(each):
-                value = widened(u32(word >> np.uint64(64 // each * k))) * gains[each * run + k, place + np.uint64(b)]
+                bits = u32((lower if 2 * k < each else upper) >> u32(64 // each * k % 32))
+                value = widened(bits) * gains[each * run + k, place + np.uint64(b)]
                 x[each * run + k, b] = value
                 least, most = value if value < least else least, value if value > most else most
             low[b], high[b] = least, most
