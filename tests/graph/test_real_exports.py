@@ -50,10 +50,6 @@ def exported(repo, task, **options):
     from optimum.exporters.onnx import main_export
 
     source = checkpoints.from_hub(repo, "model.safetensors", "spiece.model")
-    if repo == SMOL:  # far enough for its large activations; the time grows with the square of the depth
-        transformers.AutoModelForCausalLM.from_pretrained(source, num_hidden_layers=13).save_pretrained("shallow")
-        transformers.AutoTokenizer.from_pretrained(source).save_pretrained("shallow")
-        source = "shallow"
     main_export(str(source), "export", task=task, do_validation=False, **options)
     return Path("export")
 
